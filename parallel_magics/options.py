@@ -89,6 +89,7 @@ def _folder(word: str, value: Any) -> str:
 
 
 def _policy(word: str, value: Any) -> str:
+    """Validate the `errors` option, which says whether a job stops at a failed item."""
     if not isinstance(value, str) or value.lower() not in ("raise", "continue"):
         raise ValueError(f"{word} takes raise or continue, not {value!r}")
     return value.lower()
@@ -331,7 +332,10 @@ class Options:
         return self.timeout is None and self.pool is None and self.gpus is None and not self.private
 
     def updated(self, given: Mapping[str, Any]) -> "Options":
-        """Return a copy with the given options replaced. A value of None restores the default."""
+        """Return a copy with the given options replaced. A value of None restores the default.
+
+        `Job.resume(workers=2)` uses this to keep the job's other options.
+        """
         new = self._each_checked(given)
         keywords = [*given, *(("workers", "gpus") if new.pool is not None else ())]  # a pool sets these itself
         return dataclasses.replace(self, **{key: getattr(new, key) for key in keywords}).checked()

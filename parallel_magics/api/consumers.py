@@ -115,7 +115,10 @@ class MapConsumer(Consumer):
         return KernelRun(spec, delivery, apply, seeding)
 
     def _why_in_order(self, spec: RunSpec) -> str | None:
-        """Return why each call must end before the input gives its next item, or None if it need not."""
+        """Return why each call must end before the input gives its next item, or None if it need not.
+
+        Workers and threads take items ahead of time, so any reason keeps the map in the kernel.
+        """
         feed = spec.ledger.feed
         if feed.stored or not spec.options.kernel_may_run or resident.identity:
             return None
@@ -337,6 +340,7 @@ class StreamConsumer(MapConsumer):
         super().on_end(job)
 
     def has_work_left(self, ledger: Ledger) -> bool:
+        """Return False, since a resume has nothing to run again in a finished stream."""
         return False  # a stream has already yielded its failures
 
     def results(self, job: Job) -> dict[int, Any]:

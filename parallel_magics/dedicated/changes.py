@@ -37,6 +37,7 @@ def _hides_state(obj: object) -> bool:
 
 
 def _digest(obj: object) -> bytes | None:
+    """Return a hash of the object's pickle, which reveals changes that a `Watch` cannot see. None if that fails."""
     with suppress(Exception):
         return hashlib.blake2b(pickle.dumps(obj, 5)).digest()
     return None
@@ -69,7 +70,10 @@ class ChangeFinder:
         self._digests = [(obj, _digest(obj)) for obj in own]
 
     def label_of(self, obj: object) -> str:
-        """Return the name of the variable through which the code reached an object, or else its class's name."""
+        """Return the name of the variable through which the code reached an object, or else its class's name.
+
+        A message uses it to tell the user whose changes could not be sent back.
+        """
         return str(self._watch.entries[id(obj)][3]) if id(obj) in self._watch.entries else type(obj).__name__
 
     def so_far(self, extras: dict[str, Any]) -> tuple[Results, Known]:
@@ -138,6 +142,7 @@ class ChangeFinder:
 
 
 def _is_definition(obj: object) -> bool:
+    """Return whether this is a class, function or closure cell, whose changes go back as assignments."""
     return isinstance(obj, type | FunctionType | CellType)
 
 

@@ -107,6 +107,7 @@ class RanksRun(Run):
             processes.send(process, command, [shared.segment])
 
     def _has_news(self) -> bool:
+        """Return whether `_wait` can stop waiting: a rank has something to handle, or the run was aborted."""
         return any(process.has_news() for process in self._ranks.values()) or self._aborted is not None
 
     def _wait(self) -> None:
@@ -242,6 +243,7 @@ class RanksRun(Run):
 
 
 def _died(rank: int, process: DedicatedProcess) -> WorkerDied:
+    """Return the error to raise for a rank whose process has died, with the cause and the line where it was."""
     advice = ["Use fewer ranks, or smaller batches."] * (process.death == OUT_OF_MEMORY)
     return WorkerDied(failures.located(f"rank {rank} was ended by {process.death}", process.last_frames, *advice))
 

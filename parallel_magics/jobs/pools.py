@@ -33,7 +33,10 @@ class PoolChoice(NamedTuple):
         return self.engine.get_ready(self.workers, _slow(modules), at_once=max(1, shape(None, None, ())[0] - 1))
 
     def is_cold(self, modules: Collection[str]) -> bool:
-        """Return whether local workers would have to start, or to import a library that none of them has yet."""
+        """Return whether local workers would have to start, or to import a library that none of them has yet.
+
+        A candidate loop with little work then stays in the kernel, since it would not repay that delay.
+        """
         workers = list(self.engine.workers.values())
         known = {name.partition(".")[0] for worker in workers for name in list(worker.modules)}
         return self.engine.is_local and not (workers and known >= {name.partition(".")[0] for name in _slow(modules)})
@@ -64,6 +67,7 @@ def setup_of(options: Options) -> tuple[dict[str, Any], set[str]]:
     """Return the initializer of the job's `pm.Pool`, and the names of the variables that it sets.
 
     The initializer and its arguments are in a dict, under a label for messages. Both results are empty without one.
+    With `keep`, the initializer is part of the version under which results are saved.
     """
     setup = options.pool._choice().engine.setup if isinstance(options.pool, OwnWorkers) else None
     return ({"the pool's initializer": setup.call}, setup.shared.written) if setup else ({}, set())
@@ -119,6 +123,7 @@ class DefaultPool:
 
     @property
     def engines(self) -> list[Engine]:
+        """Both engines of the default pool, for `stop` to end and for `%workers` to list."""
         return [self._plain, self._pinned]
 
     def choose(self, options: Options) -> PoolChoice:
@@ -159,7 +164,10 @@ class DefaultPool:
         return self._plain.preload(modules, launcher_only)
 
     def forget_preloads(self) -> None:
-        """Stop the launcher if it has no workers, so that the next one imports its libraries afresh."""
+        """Stop the launcher if it has no workers, so that the next one imports its libraries afresh.
+
+        This is called after a cell's import has failed, since the user may now install another release.
+        """
         if not self._plain.workers:
             self._plain.stop()
 

@@ -33,7 +33,10 @@ class Holder:
     others: Counter["Holder"] = field(default_factory=Counter)
 
     def is_akin_to(self, other: "Holder") -> bool:
-        """Return whether either holder's path is an extension of the other's."""
+        """Return whether either holder's path is an extension of the other's.
+
+        `model` and `model.head` are such a pair, and are not reported as sharing memory with each other.
+        """
         shorter, longer = sorted((self.path, other.path), key=len)
         return longer.startswith((f"{shorter}.", f"{shorter}["))
 

@@ -43,6 +43,7 @@ def entries() -> list[dict[str, Any]]:
 
 
 def clear() -> None:
+    """Forget the recorded cells, when the extension is unloaded."""
     _cells.clear()
 
 
@@ -52,6 +53,7 @@ def _saved(seconds: float) -> str:
 
 
 def as_html() -> str:
+    """Return the output of `%parallel report`: a table of the slow cells, and why each stayed in the kernel."""
     if not (cells := entries()):
         return f"<div>No cell has taken {LEAST_SECONDS:g} s yet.</div>"
     rows = [

@@ -88,7 +88,10 @@ class DelayedInterrupts:
 
 
 def stop_waiting() -> None:
-    """Deliver interrupts at once for the rest of the open `DelayedInterrupts` block, unless it is nested in another."""
+    """Deliver interrupts at once for the rest of the open `DelayedInterrupts` block, unless it is nested in another.
+
+    This is for a cell that runs as plain Python, which has no checkpoints to wait for.
+    """
     if (handler := _installed()) and len(handler.blocks) == 1:
         signals.signal(SIGINT, handler.usual)
         handler.deliver()

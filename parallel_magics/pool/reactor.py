@@ -70,7 +70,10 @@ class Reactor:
 
     @property
     def reentered(self) -> bool:
-        """Whether this thread is already inside a `locked` block or `pump`."""
+        """Whether this thread is already inside a `locked` block or `pump`.
+
+        That happens when the garbage collector stops a job from inside the pool's code. The caller must not wait then.
+        """
         with self.turn:
             return self.busy or self._polling == threading.get_ident()
 

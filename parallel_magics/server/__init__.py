@@ -4,6 +4,7 @@ from typing import Any
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    """Tell Jupyter Server that this module is the extension to load. It calls this by name."""
     return [{"module": __name__}]
 
 

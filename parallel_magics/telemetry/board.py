@@ -22,6 +22,7 @@ FORMAT = 2  # the server may run another release than the kernel
 
 
 def _prefix(connection_file: str) -> str:
+    """Return how the names of a kernel's boards begin, by which the server finds them from its connection file."""
     return f"parallel-magics-{Path(connection_file).stem}-"
 
 
@@ -64,13 +65,17 @@ class Board:
         os.replace(file.name, self.folder / name)
 
     def write_display(self, key: str, display: dict[str, Any]) -> None:
+        """Save the latest version of an output that is updated in place, such as a progress bar, for `displays`."""
         self._write(f"display-{key}", display)
 
     def remove_display(self, key: str) -> None:
         (self.folder / f"display-{key}").unlink(missing_ok=True)
 
     def displays(self) -> list[dict[str, Any]]:
-        """Return the latest version of each output that `write_display` has saved."""
+        """Return the latest version of each output that `write_display` has saved.
+
+        The server hands them to a browser page that was reloaded or closed, and so has missed their updates.
+        """
         found = []
         for path in self.folder.glob("display-*"):
             with suppress(OSError):  # it has been removed meanwhile
@@ -106,6 +111,7 @@ class Board:
 
 
 def _is_own_folder(entry: os.DirEntry[str]) -> bool:
+    """Return whether this is a real folder of the user's own, so that a board which another has planted is ignored."""
     try:
         return entry.is_dir(follow_symlinks=False) and system.files.is_own(entry.stat(follow_symlinks=False))
     except OSError:

@@ -60,9 +60,11 @@ class Lane:
         return bool(self.cells[_PACKING])
 
     def enter(self, stage: Stage) -> None:
+        """Record what the worker does from now on, so that `blame` can tell the cause if it dies."""
         self.cells[_STAGE] = stage
 
     def set_packing(self, packing: bool) -> None:
+        """Record whether results are being pickled, so that a crash then is not blamed on the running item alone."""
         self.cells[_PACKING] = packing
 
     @property

@@ -69,6 +69,7 @@ class Page:
 
     @property
     def active(self) -> Lane | None:
+        """The lane of the chunk that the process is working on, or None if it is idle."""
         number = self._cells[_ACTIVE]
         return self.lanes[number - 1] if number else None
 

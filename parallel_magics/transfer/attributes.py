@@ -16,6 +16,7 @@ _CACHE_NAME = re.compile(r"cache|memo(?!ry)", re.IGNORECASE)
 
 @by_type
 def slots_of(cls: type) -> tuple[str, ...]:
+    """Return the names of the attributes that instances keep in `__slots__`, which their `__dict__` does not show."""
     own = [vars(base) for base in cls.__mro__ if "__slots__" in vars(base)]
     return tuple(n for attrs in own for n, value in attrs.items() if isinstance(value, types.MemberDescriptorType))
 
@@ -37,16 +38,23 @@ is_library_class = by_type(lambda cls: not is_users(cls))
 
 @by_type
 def holds_users_data(cls: type) -> bool:
-    """Return whether the user, and not a library, decides which attributes this class's instances have."""
+    """Return whether the user, and not a library, decides which attributes this class's instances have.
+
+    If so, every attribute counts as data when such objects are compared or digested, even one named like a cache.
+    """
     return is_users(cls) or issubclass(cls, (types.SimpleNamespace, *loaded("argparse", "Namespace")))
 
 
 def is_cache_name(name: object) -> bool:
+    """Return whether an attribute's name suggests a cache, which may fill up while its object is only being read."""
     return bool(_CACHE_NAME.search(str(name)))
 
 
 def without_caches(cls: type, attributes: dict[str, Any], prefix: str = "_") -> dict[str, Any]:
-    """Return the attributes without a library's caches whose names start with `prefix` (by default, private ones)."""
+    """Return the attributes without a library's caches whose names start with `prefix` (by default, private ones).
+
+    A cache fills up as its object is used, which must not count as a change to the object, or alter its digest.
+    """
     if not is_library_class(cls) or (prefix and holds_users_data(cls)):
         return attributes
     caches = {
@@ -63,7 +71,10 @@ def content_of(obj: Any) -> list[Any]:
 
 
 def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    """Replace all of the object's instance attributes, bypassing its `__setattr__`."""
+    """Replace all of the object's instance attributes, bypassing its `__setattr__`.
+
+    The kernel uses this to repeat on an original object the changes that were made to its copy.
+    """
     slots = slots_of(type(obj))
     for name in slots:
         if name in attributes:

@@ -75,7 +75,10 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
 
 
 def strings_in(code: CodeType) -> Iterator[str]:
-    """Yield the string constants of this code and of the code nested in it."""
+    """Yield the string constants of this code and of the code nested in it.
+
+    They may name a variable, as in `eval("K + 1")`, or a file that the code uses.
+    """
     return (text for part in nested_code(code) for text in _strings(part.co_consts))
 
 
@@ -158,7 +161,10 @@ def _loads(step: dis.Instruction, name: str) -> bool:
 
 
 def attribute_words(names: Names, namespace: Mapping[str, object]) -> frozenset[str]:
-    """Return the mentioned names except those used only as a module's attribute, such as `log` in `np.log`."""
+    """Return the mentioned names except those used only as a module's attribute, such as `log` in `np.log`.
+
+    The rest may name methods of the user's classes, which the code may therefore call.
+    """
     plain = {word for owner, word in names.attributes if not isinstance(namespace.get(owner), ModuleType)}
     return names.mentioned - ({word for _, word in names.attributes} - plain)
 
@@ -175,7 +181,10 @@ def globals_needed(names: Names, namespace: Mapping[str, object]) -> list[str]:
 
 
 def submodules(module: ModuleType, mentioned: frozenset[str]) -> Iterator[ModuleType]:
-    """Yield the imported submodules that code reaches as attributes, such as `xml.dom.minidom` from `xml`."""
+    """Yield the imported submodules that code reaches as attributes, such as `xml.dom.minidom` from `xml`.
+
+    A worker must import these too, since importing the parent does not always load them.
+    """
     for name in mentioned:
         if isinstance(child := sys.modules.get(f"{module.__name__}.{name}"), ModuleType) and child is not module:
             yield child
@@ -183,10 +192,16 @@ def submodules(module: ModuleType, mentioned: frozenset[str]) -> Iterator[Module
 
 
 def changed_in_place(names: Names, methods: Container[str] = ADDS) -> set[str]:
-    """Return the variables that the code stores into, or on which it calls one of these methods."""
+    """Return the variables that the code stores into, or on which it calls one of these methods.
+
+    This shows without running a function that it changes a shared container, as `seen.add(x)` does.
+    """
     return {*names.stored_into, *(name for name, word in names.attributes if word in methods)}
 
 
 def is_special(name: str) -> bool:
-    """Return whether a variable is Python's own, such as `__name__` or `__warningregistry__`."""
+    """Return whether a variable is Python's own, such as `__name__` or `__warningregistry__`.
+
+    Such a variable is left out when looking for what the user's code has changed.
+    """
     return name[:2] == "__" == name[-2:]

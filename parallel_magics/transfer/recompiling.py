@@ -41,6 +41,7 @@ class FunctionSource(NamedTuple):
 def with_constants(code: CodeType, objects: Mapping[str, object], original: CodeType | None = None) -> CodeType:
     """Return the code with each string constant that is a key of `objects` replaced by its value.
 
+    Syntax cannot hold an object such as a loop's hook, so it is compiled with a string in that object's place.
     If `original` is given, it is stored in the result, where `code_of` finds it.
     """
     constants = [objects.get(each, each) if type(each) is str else each for each in code.co_consts]
@@ -74,7 +75,10 @@ def _key(code: CodeType) -> object:
 
 
 def content_of(code: CodeType) -> object:
-    """Return a comparable summary of the code, without details that depend on what was compiled with it."""
+    """Return a comparable summary of the code, without details that depend on what was compiled with it.
+
+    Comparing two of these tells whether a function's source has been edited since it was compiled.
+    """
     loose = ("LOAD_METHOD", "LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG")
     steps = [each for each in dis.get_instructions(code) if each.opname not in loose and "JUMP" not in each.opname]
     constants = [content_of(each) if isinstance(each, CodeType) else repr(each) for each in code.co_consts]

@@ -46,6 +46,7 @@ def set_variable(name: str, value: object) -> None:
 
 
 def _call(function: Callable[[], Any]) -> Any:
+    """Supply the code that `call_from` runs with other globals."""
     return function()
 
 

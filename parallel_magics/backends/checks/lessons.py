@@ -72,7 +72,10 @@ class Lessons:
         return True
 
     def foresee(self, variable: str, parts: list[Part]) -> bool:
-        """Make sure that changes to these parts will be recorded. Unlike `record`, succeed if they already are."""
+        """Make sure that changes to these parts will be recorded. Unlike `record`, succeed if they already are.
+
+        A loop calls this while it plans, for the changes that its code shows, so as not to waste a run on finding them.
+        """
         return self.has(parts) or self.record(variable, parts)
 
     def has(self, parts: Iterable[Part]) -> bool:
@@ -92,7 +95,10 @@ class Lessons:
 
 
 def _has_plain_attributes(owner: object) -> bool:
-    """Return whether the attributes that a `Watch` reads from this object are its real ones."""
+    """Return whether the attributes that a `Watch` reads from this object are its real ones.
+
+    Only then can workers record assignments to them, for the kernel to repeat.
+    """
     if owner is None or type(owner) is str:
         return True
     tracker = type(tracker_for(type(owner)))

@@ -60,7 +60,7 @@ def choose_pool(client: Any) -> PoolChoice:
 
 
 def chunk_cost(workers_per_link: float) -> float:
-    """Estimate a chunk's overhead in seconds.
+    """Estimate a chunk's overhead in seconds, by which a job decides how large to make its chunks.
 
     A chunk takes one Dask call each way, which it shares with some other chunks for the same Dask worker.
     """
@@ -117,7 +117,7 @@ class ClusterEngine(Engine):
         return 0.1 if self._timed else 1.0 if self.accounts or self.scheduler.busy else None
 
     def _backlog(self) -> Backlog:
-        """Estimate the work that the open jobs have left.
+        """Estimate the work that the open jobs have left, so that an adaptive cluster can scale to it.
 
         Until one of a job's items has finished, each is assumed to take as long as the workers have spent so far.
         """
@@ -130,7 +130,10 @@ class ClusterEngine(Engine):
         return Backlog(items=items, seconds=seconds)
 
     def size_for(self, wanted: int) -> int:
-        """Return the cluster's capacity, whatever is `wanted`, but never less than the pool's present size or 1."""
+        """Return how many workers a job gets: the cluster's capacity, whatever is `wanted`.
+
+        That is never less than the pool's present size, or than 1.
+        """
         return max(1, self.scheduler.size, sum(link.capacity for link in self._links))
 
     def open(self, account: RunAccount, size: int, chunks: list[events.Chunk]) -> None:

@@ -27,7 +27,7 @@ class MemoryGuard:
 
     @property
     def wanted(self) -> int:
-        """How many workers the job would use if memory were not short."""
+        """How many workers the job would use if memory were not short, which is the number in its closing line."""
         return self._memory_limit.wanted
 
     def look(self, item_seconds: float) -> None:

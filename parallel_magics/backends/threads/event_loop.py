@@ -107,5 +107,8 @@ def complete(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 
 def outcome(value: Any) -> Any:
-    """Return the value, or its result if it is a coroutine."""
+    """Return the value, or its result if it is a coroutine.
+
+    The kernel needs this to run the items of an `io` job one at a time, since their function may be `async`.
+    """
     return complete(value) if isinstance(value, Coroutine) else value

@@ -90,6 +90,7 @@ class ThreadRun(Run):
 
     @property
     def where(self) -> str:
+        """The closing line's phrase for where the items ran, such as "in 8 threads"."""
         return f"in {counted(self._limit, 'task' if self._awaits else 'thread')}"
 
     @property
@@ -98,17 +99,18 @@ class ThreadRun(Run):
 
     @property
     def unread(self) -> int:
-        """How many calls have returned and are not yet in the ledger."""
+        """How many calls have returned and are not yet in the ledger. The progress bar counts them as done."""
         return (
             0 if self._inbox.empty() else sum(c.outcome is AttemptState.RETURNED for c in list(self._running.values()))
         )
 
     @property
     def in_flight(self) -> int:
+        """How many calls are running now, for the progress bar and the monitor."""
         return sum(call.outcome is AttemptState.PENDING for call in list(self._running.values()))
 
     def flights(self, stalled: bool) -> Iterator[Flight]:
-        """Yield the running calls, oldest first, or with `stalled` only the overdue ones."""
+        """Yield the running calls, oldest first, to show the user their stacks. `stalled` picks the overdue ones."""
         least = stalls.patience(self._usual, may_be_meant=True) if stalled else 0
         for call in list(self._running.values()):
             if (seconds := time.perf_counter() - call.started) < least:

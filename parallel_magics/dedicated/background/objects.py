@@ -31,7 +31,10 @@ class Opaque:
 
 
 def reach(roots: Iterable[Any], namespace: dict[str, Any]) -> dict[Key, Any]:
-    """Return every object reachable from the roots, without running user code or following a function's globals."""
+    """Return every object reachable from the roots, without running user code or following a function's globals.
+
+    A statement must wait for a background cell if it can reach an object that the cell may change.
+    """
     found: dict[Key, Any] = {id(namespace): namespace}
     level = list(roots)
     while level:

@@ -89,7 +89,10 @@ class Packet:
         return unpack(parcel, memory, Scope(self.shared.namespace), resolve)
 
     def differs(self, position: int) -> bool:
-        """Return whether an iterator's item no longer pickles as it did when it was taken."""
+        """Return whether an iterator's item no longer pickles as it did when it was taken.
+
+        That shows that the iterator has overwritten the item, as one does that reuses a buffer.
+        """
         if position not in self.alone:
             return False
         then = self.alone[position][0].loose(self.segment.map())

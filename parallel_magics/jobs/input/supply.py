@@ -108,7 +108,7 @@ class Supply:
         return self._engine.chunks_of(self._account) if self.opened else 0
 
     def _items_left(self) -> int:
-        """Estimate the number of items left, counting each chunk in the pool as one.
+        """Estimate the number of items left, so that a cluster can scale. Each chunk in the pool counts as one.
 
         An input of unknown length is assumed to have as many items left as have been taken.
         """

@@ -76,6 +76,7 @@ class SharedPaths:
         self._read, self._written = set[str](), set[str]()
 
     def add(self, paths: Iterable[str]) -> None:
+        """Count these paths as shared. A new one sets `has_grown`, so that the store saves the list again."""
         if new := set(paths) - self.paths:
             self.paths.update(new)
             self.has_grown = True

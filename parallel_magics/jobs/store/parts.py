@@ -34,7 +34,10 @@ _FILLED_LATER = ("_value2member_map_", "_hashable_values_")  # an enum's lookup 
 
 
 def stamp(path: str | bytes) -> tuple[int, int] | None:
-    """Return a regular file's size and modification time, or None for any other path."""
+    """Return a regular file's size and modification time, or None for any other path.
+
+    They stand for the file's content in a digest, so that an item runs again once its file has been edited.
+    """
     try:
         facts = os.stat(path)
     except (OSError, ValueError):
@@ -53,7 +56,7 @@ def public_name(definition: Any) -> str:
 
 
 def is_written_by_user(function: FunctionType) -> bool:
-    """Return whether the function's code is the user's.
+    """Return whether the function's code is the user's, so that its syntax is digested and not just its name.
 
     `__module__` cannot tell, since a library's wrapper takes the name and module of the function that it wraps.
     """

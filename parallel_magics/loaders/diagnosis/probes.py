@@ -77,7 +77,10 @@ def speed(loader: Any, seconds: float) -> LoaderTiming:
 
 
 def read(checker: Any, seconds: float) -> Pass:
-    """Collect fingerprints from a loader prepared by `make_checker`, until it ends or time runs out."""
+    """Collect fingerprints from a loader prepared by `make_checker`, until it ends or time runs out.
+
+    `pm.diagnose` compares such passes, to tell whether workers change the samples.
+    """
     deadline, fingerprints = time.perf_counter() + seconds, list[Fingerprint]()
     for batch in checker:
         fingerprints += batch

@@ -52,7 +52,10 @@ def _path_to(loader: object, variables: Mapping[str, Any]) -> str | None:
 
 
 def in_callers(loader: object) -> tuple[str | None, object]:
-    """Return the loader's name in the outermost user function that has one, and the user's line that iterates it."""
+    """Return the loader's name in the outermost user function that has one, and the user's line that iterates it.
+
+    The monitor identifies the loader by these when no variable of the notebook leads to it.
+    """
     name, site = None, None
     frame: FrameType | None = sys._getframe(1)
     while frame:

@@ -266,7 +266,10 @@ def _changes(receiver: Any, method: str) -> bool:
 
 
 def of_code(code: Callees) -> Effect:
-    """Return the combined effects of the calls in some code and in the user's functions that it reaches."""
+    """Return the combined effects of the calls in some code and in the user's functions that it reaches.
+
+    This shows, for example, whether an item may write a file or start a program from inside a helper function.
+    """
     found, resolved = NOTHING, set[str]()
     for each, variables in code.scopes:
         names = names_in(each)
@@ -284,12 +287,15 @@ def of_code(code: Callees) -> Effect:
 
 
 def changed_variables(names: Names) -> frozenset[str]:
-    """Return the local and global variables whose objects a function visibly changes, as by `d[k] = v` or `d.pop()`."""
+    """Return the local and global variables whose objects a function visibly changes, as by `d[k] = v` or `d.pop()`.
+
+    The planner thus learns what a call of one of the user's functions may change, without running it.
+    """
     return names.stored_into | {owner for owner, word in names.attributes if E.CHANGES_RECEIVER in of_name(word)}
 
 
 def is_data(obj: Any) -> bool:
-    """Return whether `obj` only holds values, as far as is known.
+    """Return whether `obj` only holds values, as far as is known, so that its methods can be judged by their names.
 
     The `get` method of any other object, such as a network client, may be the slow part of the loop.
     """
@@ -298,13 +304,19 @@ def is_data(obj: Any) -> bool:
 
 
 def changed_with(obj: Any) -> list[Any]:
-    """Return `obj` and the objects that change with it, which are the parameters of a torch optimizer."""
+    """Return `obj` and the objects that change with it, which are the parameters of a torch optimizer.
+
+    The planner can then count `optimizer.step()` as a change to the model.
+    """
     groups = obj.param_groups if isinstance(obj, loaded("torch.optim", "Optimizer")) else ()
     return [obj, *(parameter for group in groups for parameter in group["params"])]
 
 
 def changes_in_place(obj: Any) -> bool:
-    """Return whether `obj += other` may change the object itself."""
+    """Return whether `obj += other` may change the object itself.
+
+    If so, as for a list, the statement also affects every other variable that holds the object.
+    """
     if obj is UNKNOWN or isinstance(obj, list | set | dict | deque | bytearray | array.array):
         return True
     return any(hasattr(type(obj), f"__i{name}__") for name in ("add", "sub", "mul", "truediv", "or", "and"))

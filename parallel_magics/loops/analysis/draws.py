@@ -26,7 +26,7 @@ def place_of(call: ast.Call) -> SourcePosition:
 
 
 def seeded_draws(effects: Effects) -> dict[SourcePosition, Any]:
-    """Map the position of each call that draws from a seeded generator to that generator.
+    """Find the draws that a prologue could make in order: map each seeded draw's position to its generator.
 
     A generator that the body reseeds is left out: each item gets the same numbers as in a serial loop, wherever it
     runs.
@@ -40,7 +40,8 @@ def seeded_draws(effects: Effects) -> dict[SourcePosition, Any]:
 def may_draw(nodes: list[Any], facts: Facts) -> bool:
     """Return whether this part of a loop is likely to draw random numbers, itself or in the functions it calls.
 
-    This is a guess, so no run relies on a False answer for correctness.
+    If so, the loop prepares from its first run to give each item the numbers that it would get in plain Python. This is
+    a guess, so no run relies on a False answer for correctness.
     """
     code, names = facts.called_by(nodes), usage(*nodes).reads
     values = [*map(facts.value, names), *(home.get(word) for _, home in code.scopes for word in code.words)]

@@ -19,13 +19,19 @@ def is_estimator(obj: object) -> bool:
 
 
 def parts_of(estimator: Any) -> dict[str, Any]:
-    """Return the estimator (under the key "") and the estimators inside it, by their parameters' names."""
+    """Return the estimator (under the key "") and the estimators inside it, by their parameters' names.
+
+    A pipeline keeps what it has learnt in those, so they are needed to save its state or to copy a fit back to it.
+    """
     kind = loaded("sklearn.base", "BaseEstimator")
     return {"": estimator} | {key: each for key, each in estimator.get_params().items() if isinstance(each, kind)}
 
 
 def forgets(estimator: Any) -> bool:
-    """Return whether a fit depends only on its data and the parameters, so that an unfitted copy gives the same."""
+    """Return whether a fit depends only on its data and the parameters, so that an unfitted copy gives the same.
+
+    If so, each item can be given its own copy to fit in a worker.
+    """
     parameters = estimator.get_params()
     for key, value in parameters.items():
         is_prefit = (key.endswith("prefit") and value is True) or (isinstance(value, str) and value == "prefit")
@@ -36,7 +42,10 @@ def forgets(estimator: Any) -> bool:
 
 
 def method_called(node: ast.AST) -> tuple[str, str]:
-    """Return the variable and the method of a call like `model.fit(...)`, or else two empty strings."""
+    """Return the variable and the method of a call like `model.fit(...)`, or else two empty strings.
+
+    The prologue's planner uses it to spot calls of `fit` and `set_params`.
+    """
     match node:
         case ast.Call(ast.Attribute(ast.Name(name), method)):
             return name, method
@@ -44,7 +53,10 @@ def method_called(node: ast.AST) -> tuple[str, str]:
 
 
 def begins_by_fitting(statement: ast.stmt, name: str) -> bool:
-    """Return whether the first thing that the statement does with the variable is to fit it."""
+    """Return whether the first thing that the statement does with the variable is to fit it.
+
+    Such a statement does not need an earlier iteration's fit, so it can run in a worker on a copy of the estimator.
+    """
     index = index_of(statement)
     first = min(index.mentions[name], key=lambda use: (use.lineno, use.col_offset), default=None)
     if first is None or getattr(index.parents[first], "attr", None) not in FITS:

@@ -73,7 +73,10 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
 
 
 def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tuple[str, str]]:
-    """Yield the source text of each container that holds the current item, and of the key under which it does."""
+    """Yield the source text of each container that holds the current item, and of the key under which it does.
+
+    For `for k, v in d.items()` that is ("d", "k"). The body may write to `d[k]`, since no later item reads it.
+    """
     name = callee(source) if isinstance(source, ast.Call) else ""
     arguments, parts = getattr(source, "args", []), getattr(target, "elts", [])
     if name == "tqdm" and arguments:
@@ -110,6 +113,7 @@ def _containers(node: ast.expr, facts: Facts) -> list[Any]:
 
 
 def _is_range(node: ast.expr) -> bool:
+    """Return whether this is `range(n)`, which numbers the other iterables of a `zip` as `enumerate` would."""
     return isinstance(node, ast.Call) and callee(node) == "range" and len(node.args) == 1
 
 

@@ -84,7 +84,10 @@ def calls_in(*nodes: ast.AST) -> list[ast.Call]:
 
 
 def own_calls(*nodes: ast.AST) -> list[ast.Call]:
-    """Return the calls in these nodes, except those inside a nested function or class."""
+    """Return the calls in these nodes, except those inside a nested function or class.
+
+    These are the calls that run with the statements themselves, and not at some later time.
+    """
     return [node for node in walk_scope(*nodes) if isinstance(node, ast.Call)]
 
 
@@ -118,7 +121,10 @@ def placed(node: Any, at: ast.AST) -> Any:
 
 
 def reachable(names: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
-    """Return the names, and all that the edges lead to from them."""
+    """Return the names, and all that the edges lead to from them.
+
+    For example, given which variables are computed from which, this finds all that depend on the loop's item.
+    """
     queue = list(found := set(names))
     for name in queue:
         queue += (further := set(edges.get(name, ())) - found)
@@ -167,12 +173,16 @@ class Index:
         return found
 
     def is_inside(self, node: ast.AST, *kinds: type) -> bool:
-        """Return whether the node or one of its ancestors is of one of these kinds."""
+        """Return whether the node or one of its ancestors is of one of these kinds.
+
+        For example, a variable that is mentioned inside a nested function may be read at any later time.
+        """
         return any(isinstance(each, kinds) for each in self.ancestors(node))
 
 
 @remembered
 def index_of(*statements: ast.stmt) -> Index:
+    """Return the `Index` of these statements, which is built only once while a loop is planned."""
     return Index(*statements)
 
 
@@ -205,14 +215,20 @@ def usage(*nodes: ast.AST | None) -> Usage:
 
 
 def sure_if_true(test: ast.expr) -> set[str]:
-    """Return the names that `:=` is sure to have bound if the test is true."""
+    """Return the names that `:=` is sure to have bound if the test is true.
+
+    After `if (m := match(s)) and (n := m[1]):`, the branch can rely on both `m` and `n`.
+    """
     if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And):
         return set().union(*map(sure_if_true, test.values))
     return usage(test).sure
 
 
 def _is_pandas_plot(call: ast.Call) -> bool:
-    """Return whether a call looks like `series.plot()` or `frame.plot.bar()`: unlike `ax.plot(x)`, it gets no data."""
+    """Return whether a call looks like `series.plot()` or `frame.plot.bar()`: unlike `ax.plot(x)`, it gets no data.
+
+    Such a call draws on pyplot's current axes without naming them, so it counts as a read of `CURRENT_AXES`.
+    """
     words = {callee(call), getattr(getattr(call.func, "value", None), "attr", None)}
     if not isinstance(call.func, ast.Attribute) or words.isdisjoint(("plot", "hist", "boxplot")):
         return False

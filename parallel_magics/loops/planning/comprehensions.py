@@ -36,7 +36,10 @@ def as_loop(node: ast.ListComp | ast.SetComp | ast.DictComp) -> tuple[ast.For, C
 
 
 def are_elements(part: ast.expr) -> bool:
-    """Return whether `part` is the inner comprehension of an `as_loop` loop, which lists one item's elements."""
+    """Return whether `part` is the inner comprehension of an `as_loop` loop, which lists one item's elements.
+
+    The planner recognises by this a loop that was made from a comprehension, for which it writes quicker code.
+    """
     match part:
         case ast.ListComp(_, [ast.comprehension(_, ast.Tuple([ast.Name("_pm_each")])), *_]):
             return True
@@ -44,7 +47,10 @@ def are_elements(part: ast.expr) -> bool:
 
 
 def over_items(node: ast.ListComp | ast.SetComp | ast.DictComp, items: str) -> list[ast.stmt]:
-    """Return a statement that runs the comprehension over the variable `items`, and adds its values to the result."""
+    """Return a statement that runs the comprehension over the variable `items`, and adds its values to the result.
+
+    The kernel uses it to run the items that are not left to workers.
+    """
     first = copy.copy(node.generators[0])
     first.iter = ast.copy_location(ast.Name(items, ast.Load()), first.iter)
     # A set's order depends on how it grew, so add one value at a time.
@@ -66,7 +72,10 @@ def must_run_whole(node: ast.expr) -> bool:
 
 
 def shared_variables(loop: ast.For) -> frozenset[str]:
-    """Return the variables of the comprehension that an `as_loop` loop runs, or none for any other loop."""
+    """Return the variables of the comprehension that an `as_loop` loop runs, or none for any other loop.
+
+    A worker refuses to send back a lambda that uses one of them, since in Python all such lambdas share it.
+    """
     parts = (each for each in walk(*loop.body) if are_elements(each))
     return frozenset(target_names(*(clause.target for each in parts for clause in each.generators)))
 
@@ -89,7 +98,7 @@ def check_late_binding(node: ast.ListComp | ast.SetComp | ast.DictComp) -> None:
 
 
 def inlined(inner: ast.For) -> list[ast.stmt]:
-    """Return statements that do the same as the inner loop of an `as_loop` loop, without calling its comprehension.
+    """Return quicker statements for a worker, which do what an `as_loop` inner loop does without its comprehension.
 
     They bind the comprehension's variables, so no other code of the user's may be in the same function.
     """

@@ -15,6 +15,7 @@ from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_i
 def known_items(loop: ast.For | ast.While, effects: Effects, carried: Collection[str] = ()) -> Any:
     """Return the items of an inner loop if they are the same in every iteration, or None if that is not known.
 
+    The planner learns from them whether that loop runs at least once, and whether it has more items than the outer one.
     The result may instead be a list of placeholders that is no longer than the real items.
     """
 
@@ -38,7 +39,10 @@ def known_items(loop: ast.For | ast.While, effects: Effects, carried: Collection
 
 
 def is_inert(statement: ast.stmt, effects: Effects) -> bool:
-    """Return whether no context manager could affect the statement: it prints nothing, and makes only known calls."""
+    """Return whether no context manager could affect the statement: it prints nothing, and makes only known calls.
+
+    Such an ordered statement can run in the kernel, outside the worker's `with` block that surrounds it.
+    """
     return all(effects.is_known_call(call) and Effect.SHOWS not in effects.of(call) for call in calls_in(statement))
 
 
@@ -58,6 +62,7 @@ def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collect
         return isinstance(node, ast.Constant) or name in in_worker or name.startswith("_pm_part")
 
     def is_a(name: str, *types: type) -> bool:
+        """Return whether this outer variable has exactly one of these types, whose additions cannot fail."""
         return not effects.is_bound(name) and type(effects.values_of(ast.Name(name))[0]) in types
 
     match statement:
@@ -76,7 +81,10 @@ def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collect
 
 
 def is_deep(write: Write, effects: Effects) -> bool:
-    """Return whether a write may change an element of a container, and not just replace it with another."""
+    """Return whether a write may change an element of a container, and not just replace it with another.
+
+    A worker may hold that element too, and its copy would then be out of date.
+    """
     container = effects.values_of(ast.Name(write.root))[0]
     if is_dataframe(container):
         return False
@@ -84,11 +92,12 @@ def is_deep(write: Write, effects: Effects) -> bool:
 
 
 def may_change_objects(node: ast.AST, effects: Effects) -> bool:
+    """Return whether the code may change an object in place, so that a read must not be moved across it."""
     return bool(effects.writes(node)) or not all(map(effects.is_pure_call, calls_in(node)))
 
 
 def cost(statement: ast.AST, effects: Effects) -> int:
-    """Return how many parts of the statement could be slow."""
+    """Return how many parts of the statement could be slow, by which the planner judges what workers could gain."""
     slow = (ast.For, ast.While, ast.MatMult, ast.Await, *COMPREHENSIONS)
     return sum(
         isinstance(node, slow) or (isinstance(node, ast.Call) and not effects.is_known_call(node))

@@ -51,6 +51,9 @@ class Step(ast.stmt):
 
 
 def draws_in_calls(steps: list[Step], facts: Facts) -> bool:
-    """Return whether the kernel is likely to draw random numbers while it runs these steps."""
+    """Return whether the kernel is likely to draw random numbers while it runs these steps.
+
+    If so, a prologue must not draw ahead for later items, since the numbers would come in another order.
+    """
     slow = [step.kernel for step in steps if step.cost]
     return bool(slow) and may_draw(slow, facts)

@@ -72,6 +72,7 @@ class ColumnGuard:
 
 
 def _same(first: Any, second: Any) -> bool:
+    """Return whether a row or value still equals its copy from before the loop, so that no write has reached it."""
     if isinstance(first, loaded("numpy", "ndarray")):  # a row, whose memory layout differs from its copy's
         first, second = first.tolist(), second.tolist()
     return same_content(first, second)

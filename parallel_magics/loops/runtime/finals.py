@@ -78,7 +78,10 @@ def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
 
 
 def of_failure(run: PoolRun, index: int) -> dict[str, Final]:
-    """Fetch the variables that iteration `index` had assigned when it failed."""
+    """Fetch the variables that iteration `index` had assigned when it failed.
+
+    The notebook gets them, so that the user can inspect them after the error, as in plain Python.
+    """
     found = {}
     for (parcel, troubles), memory in _ask(
         run, {run.failed_in[index]: index} if index in run.failed_in else {}

@@ -104,6 +104,7 @@ class PlainLoop(KernelRun):
 
     @property
     def always_shows_summary(self) -> bool:
+        """False, so that the closing line has `remark` only if the loop took long enough to show its progress."""
         return False
 
     @property
@@ -117,6 +118,7 @@ class PlainLoop(KernelRun):
 
     @property
     def where(self) -> str:
+        """The closing line's phrase for where the loop ran, which differs if its inner loops have run as jobs."""
         return WITH_INNER_JOBS if self._loop.hooks.jobs > self._inner_jobs else "in the kernel"
 
     def begin(self) -> None:

@@ -28,7 +28,10 @@ class ReplayBuffer:
 
     @property
     def owed(self) -> set[str]:
-        """The source text of each call that has results waiting to be replayed."""
+        """The source text of each call that has results waiting to be replayed.
+
+        While there are any, the loop's code must make those calls through `read`, or it would skip that data.
+        """
         return {call for call, reads in self._backlog.items() if reads}
 
     def put_back(self, reads: Iterable[Read]) -> None:

@@ -14,6 +14,7 @@ _MOST_STOPPED = 5  # few are remembered, since each stopped loop keeps its input
 
 
 def consumer_of(job: Job) -> LoopConsumer:
+    """Return the consumer of a loop's job, through which a resume reaches the loop's code and its results so far."""
     assert isinstance(job.consumer, LoopConsumer)
     return job.consumer
 

@@ -43,7 +43,7 @@ def open_private(path: str, flags: int) -> int:
 
 
 def path_of(fd: int) -> str:
-    """Return the current path of an open file."""
+    """Return the current path of an open file, by which, for example, a worker can open the same file again."""
     if sys.platform == "darwin":
         return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).partition(b"\0")[0])
     return os.path.realpath(f"/proc/self/fd/{fd}")
@@ -55,7 +55,10 @@ def is_own(facts: os.stat_result) -> bool:
 
 
 def descriptor_from(handle: int) -> int:
-    """Return a new descriptor for an operating system handle, which on POSIX is itself a descriptor."""
+    """Return a new descriptor for an operating system handle, which on POSIX is itself a descriptor.
+
+    Only Windows needs this and `handle_from`, to pass a `multiprocessing` pipe to a worker. They are here to match.
+    """
     return os.dup(handle)
 
 
@@ -65,13 +68,16 @@ def handle_from(fd: int) -> int:
 
 
 def redirect(number: int, fd: int) -> None:
-    """Make all further writes to the descriptor `number` append to the file `fd`."""
+    """Make all further writes to the descriptor `number` append to the file `fd`, to capture what C code prints."""
     fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
     os.dup2(fd, number)
 
 
 def tail_of(fd: int) -> int:
-    """Return a descriptor whose plain writes go to the end of the file, whatever `write_at` does earlier in it."""
+    """Return a descriptor whose plain writes go to the end of the file, whatever `write_at` does earlier in it.
+
+    `faulthandler` is given it, so that a stack dump does not overwrite the fields at the start of a process's page.
+    """
     os.lseek(fd, 0, os.SEEK_END)
     return fd
 

@@ -46,12 +46,15 @@ def raw_environment() -> Mapping[object, object]:
 
 
 def init_abc(cls: type) -> None:
-    """Do what `ABCMeta.__new__` adds to `type.__new__`."""
+    """Do what `ABCMeta.__new__` adds to `type.__new__`, for a class that is rebuilt without running its metaclass."""
     _abc._abc_init(cls)
 
 
 def virtual_subclasses(cls: type) -> list[type]:
-    """Return the classes that were added to an abstract base class with `register`."""
+    """Return the classes that were added to an abstract base class with `register`.
+
+    They are sent with the class, so that `isinstance` gives the same answers in a worker.
+    """
     return [subclass for ref in _abc._get_dump(cls)[0] if (subclass := ref()) is not None]
 
 
@@ -64,7 +67,7 @@ def annotations(definition: Any) -> dict[str, Any]:
 
 
 def class_attributes(cls: type) -> dict[str, Any]:
-    """Return a class's own attributes, without those that Python creates by itself."""
+    """Return a class's own attributes, to send or digest, without those that Python creates by itself."""
     own = {name: value for name, value in vars(cls).items() if name not in _CLASS_INTERNALS}
     if sys.version_info >= (3, 14):
         own["__annotations__"] = annotations(cls)
@@ -72,15 +75,20 @@ def class_attributes(cls: type) -> dict[str, Any]:
 
 
 def dataclass_options(cls: Any) -> list[bool]:
+    """Return the arguments of a class's `@dataclass`, which are part of its digest since they change its behaviour."""
     return [getattr(cls.__dataclass_params__, name) for name in ("init", "repr", "eq", "order", "frozen")]
 
 
 def enum_members(cls: type) -> dict[str, Any]:
+    """Return the members that an enum has so far, so that unpickling reuses one and does not make a second."""
     return dict(vars(cls).get("_member_map_", {}))
 
 
 def enum_mixin(cls: Any) -> Any:
-    """Return the built-in type that holds an enum member's data, such as `int`, `str` or plain `object`."""
+    """Return the built-in type that holds an enum member's data, such as `int`, `str` or plain `object`.
+
+    A member is rebuilt through that type, so that the enum's own `__new__` does not run again.
+    """
     return next(base for base in cls._member_type_.__mro__ if base.__module__ == "builtins")
 
 
@@ -130,6 +138,7 @@ def _twister_copied(source: random.Random) -> bytes:
 
 @self_test
 def _can_read_twister() -> bool:
+    """Return whether reading a generator's state from its memory gives the same bytes as the public API."""
     (source := random.Random(1)).random()
     fits = type(source).__basicsize__ >= _HEADER + _TWISTER.size
     return fits and _twister_in_place(source)() == _twister_copied(source)
@@ -219,6 +228,7 @@ class ShallowRecursion:
 
 
 def _newline_among_referents(file: io.TextIOWrapper) -> str | None:
+    """Find a text file's `newline` among the objects that it holds, since no attribute shows it."""
     return next((part for part in gc.get_referents(file) if type(part) is str and part in _NEWLINES), None)
 
 
@@ -229,7 +239,7 @@ def _can_read_newline() -> bool:
 
 
 def newline_mode(file: io.TextIOWrapper) -> str | None:
-    """Return the `newline` that a text file was opened with.
+    """Return the `newline` that a text file was opened with, so that a worker can open it in the same way.
 
     There is no portable way, and a guess could change the file's lines, so raise `Refused` if the self-test fails.
     """
@@ -254,7 +264,10 @@ def _can_read_caches() -> bool:
 
 
 def cached_results(function: Any) -> list[Any]:
-    """Return an `lru_cache`'s results, mixed with some other objects. The list is empty if the self-test fails."""
+    """Return an `lru_cache`'s results, mixed with some other objects. The list is empty if the self-test fails.
+
+    A worker watches them, to notice an item that changes a cached object which later items would get too.
+    """
     return _results_among_referents(function) if _can_read_caches() else []
 
 
@@ -276,15 +289,19 @@ def _can_read_entries() -> bool:
 
 
 def cached_entries(function: Any) -> dict[Any, Any]:
-    """Return the results in an `lru_cache` by their `cache_key`, or an empty dict if the self-test fails.
+    """Return the results in an `lru_cache` by their `cache_key`, so that they can be sent with the function.
 
-    The key of a call with keyword arguments includes the interpreter's own separator object.
+    The key of a call with keyword arguments includes the interpreter's own separator object. The dict is empty if the
+    self-test fails.
     """
     return dict(_entries_among_referents(function) if _can_read_entries() else [])
 
 
 def cache_key(arguments: tuple[Any, ...]) -> Any:
-    """Return an `lru_cache`'s key for these arguments. It tells `f(1)` from `f(1.0)`, though they are equal."""
+    """Return an `lru_cache`'s key for these arguments. It tells `f(1)` from `f(1.0)`, though they are equal.
+
+    A worker looks a call up by it, among the results that `cached_entries` has read in the kernel.
+    """
     return arguments[0] if len(arguments) == 1 and type(arguments[0]) in (int, str) else arguments
 
 
@@ -309,7 +326,10 @@ def _can_read_lists() -> bool:
 
 
 def addresses(objects: list[Any]) -> bytes:
-    """Return the addresses of a list's members. Two lists with the same addresses hold the same objects."""
+    """Return the addresses of a list's members. Two lists with the same addresses hold the same objects.
+
+    This is the quick way to tell that a large container still holds what it did.
+    """
     return _addresses_in_place(objects) if _can_read_lists() else _addresses_copied(objects)
 
 
@@ -321,7 +341,10 @@ def _can_reach_class_dict() -> bool:
 
 
 def own_dict(cls: type) -> Mapping[str, Any]:
-    """Return a class's live attributes: if possible the dict behind `__dict__`, whose version is quick to read."""
+    """Return a class's live attributes: if possible the dict behind `__dict__`, whose version is quick to read.
+
+    The search for the notebook's patches passes it to `version_of`, to skip the classes that have not changed.
+    """
     return gc.get_referents(vars(cls))[0] if _can_reach_class_dict() else vars(cls)
 
 
@@ -365,7 +388,10 @@ def version_of(attributes: Mapping[str, Any]) -> Any:
 
 @self_test
 def can_count_references() -> bool:
-    """Return whether reference counts rise when a function is made with some globals, or is attached to a class."""
+    """Return whether reference counts rise when a function is made with some globals, or is attached to a class.
+
+    If they do, a job can skip the search for the notebook's patches to libraries while those counts stay the same.
+    """
     namespace: dict[str, Any] = {}
     before = sys.getrefcount(namespace)
     function = eval("lambda: None", namespace)

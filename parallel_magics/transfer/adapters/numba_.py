@@ -19,11 +19,12 @@ _numbered_apart: set[int] = set()  # the processes that have been given their ow
 
 
 def container_types() -> tuple[Any, ...]:
+    """Return numba's typed dict and list classes, if it is imported, for which `reduce_container` is to be used."""
     return loaded("numba.typed.typeddict", "Dict") + loaded("numba.typed.typedlist", "List")
 
 
 def is_compiled_class(cls: type) -> bool:
-    """Return whether the class is a numba jitclass."""
+    """Return whether the class is a numba jitclass, which cannot be sent by value and goes to `refuse_class`."""
     return type(cls).__name__ == "JitClassType" and isinstance(
         cls, loaded("numba.experimental.jitclass.base", "JitClassType")
     )

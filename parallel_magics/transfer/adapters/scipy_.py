@@ -11,12 +11,16 @@ _unsorted: dict[int, object] = {}  # by id, the matrices that were not in canoni
 
 
 def sorting_types() -> tuple[Any, ...]:
-    """Return the sparse classes that may sort their entries in place, if SciPy has been imported."""
+    """Return the sparse classes that may sort their entries in place, if SciPy has been imported.
+
+    A `Watch` compares these by `mark`, so that such sorting does not count as a change.
+    """
     kinds = [f"{layout}_{kind}" for layout in ("bsr", "coo", "csc", "csr") for kind in ("array", "matrix")]
     return loaded("scipy.sparse", *kinds)
 
 
 def _arrays(matrix: Any) -> tuple[Any, ...]:
+    """Return the arrays that `mark` must check: the matrix's values, and then their positions."""
     if matrix.format == "coo":
         return matrix.data, *(getattr(matrix, "coords", None) or (matrix.row, matrix.col))
     return matrix.data, matrix.indices, matrix.indptr

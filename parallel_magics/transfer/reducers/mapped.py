@@ -133,6 +133,9 @@ def for_variables(cls: type) -> Any:
 
 
 def has_file_backed_array(objects: list[Any]) -> bool:
-    """Return whether any object is a memory-mapped array, whose writes reach other processes with no system call."""
+    """Return whether any object is a memory-mapped array, whose writes reach other processes with no system call.
+
+    An item that has one is not run a second time to compare results, since it may write to the file unseen.
+    """
     reducers = {cls: reduce for cls in set(map(type, objects)) if (reduce := for_files(cls))}
     return any(reducers[type(obj)](obj) for obj in objects if type(obj) in reducers) if reducers else False

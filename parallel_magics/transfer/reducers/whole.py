@@ -36,7 +36,7 @@ def pickling_library(cls: type) -> str | None:
 
 
 def may_drop_attributes(cls: type) -> bool:
-    """Return whether a library's pickle of this class may leave out instance attributes.
+    """Return whether a library's pickle of this class may leave out instance attributes, so that it needs `reduce`.
 
     Standard library classes are excluded, since asking some of them for their attributes would change their pickle.
     """
@@ -45,7 +45,10 @@ def may_drop_attributes(cls: type) -> bool:
 
 
 def has_unknown_pickle(cls: type) -> bool:
-    """Return whether a library that we do not know decides what is pickled of this class."""
+    """Return whether a library that we do not know decides what is pickled of this class.
+
+    Its copies may lack something, so they are checked for lost members, and a worker's results are trusted less.
+    """
     return (pickling_library(cls) or "builtins") not in _KNOWN
 
 

@@ -63,7 +63,10 @@ def is_notebooks(value: Any, namespace: dict[str, Any], depth: int = 3) -> bool:
 
 
 def is_accessor(patch: object) -> bool:
-    """Return whether a patch is a custom descriptor, such as a pandas accessor, and not a dispatcher."""
+    """Return whether a patch is a custom descriptor, such as a pandas accessor, and not a dispatcher.
+
+    With `keep`, accessors go into a separate part of the version from the other patches.
+    """
     return _is_descriptor(type(patch)) and not _is_dispatcher(type(patch))
 
 
@@ -185,10 +188,12 @@ class PatchFinder:
             return sites
 
     def after_fork(self) -> None:
+        """Replace the lock in a forked child, where the thread that held it may no longer exist."""
         self._lock = threading.RLock()
 
 
 def _can_import(owner: Any) -> bool:
+    """Return whether a worker can find this module or class by name, as it must to put a patch on it."""
     return is_importable(owner) if isinstance(owner, type) else is_importable_module(owner.__name__)
 
 
@@ -200,7 +205,10 @@ def _address(owner: Any) -> tuple[str, tuple[str, ...]]:
 
 
 def own_modules_behind(names: Iterable[str], seen: set[str]) -> list[str]:
-    """Return the user's own modules among `names`, and those that they use. Add every name visited to `seen`."""
+    """Return the user's own modules among `names`, and those that they use. Add every name visited to `seen`.
+
+    A job sends the `module_data` of each, since a worker's fresh import would lack what the notebook has set there.
+    """
     found, stack = [], [name for name in names if name not in seen]
     while stack:
         name = stack.pop()

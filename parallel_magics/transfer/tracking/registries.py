@@ -43,7 +43,10 @@ def tables() -> list[Attachment]:
 
 
 def may_lack_settings() -> bool:
-    """Return whether a cell seems to have configured a library with a call, whose effect workers may lack."""
+    """Return whether a cell seems to have configured a library with a call, whose effect workers may lack.
+
+    If so, more of the workers' results are compared with the kernel's own.
+    """
     return any(package_of(place.module) not in _HARMLESS for place in cells.read().called)
 
 

@@ -106,7 +106,10 @@ class Slice:
         )
 
     def as_they_were(self) -> Iterator[tuple[Any, list[Any]]]:
-        """Yield each container with the parts that it had: for a dict, the keys and then the values."""
+        """Yield each container with the parts that it had: for a dict, the keys and then the values.
+
+        Once `is_unchanged` has failed, a `Watch` uses this to find which of the containers have changed.
+        """
         members, values = iter(self._parts), iter(self._parts[sum(self._lengths) :])
         for container, length in zip(self.containers, self._lengths, strict=True):
             yield container, [*islice(members, length), *islice(values, length * (type(container) is dict))]

@@ -90,10 +90,12 @@ class Console(pdb.Pdb):
         self._leave(self._terminal.take(), self.quitting)
 
     def set_continue(self) -> None:
+        """Note that the user's `continue` ends the session, so that `interaction` calls `leave`."""
         self._is_done = True
         super().set_continue()
 
     def set_quit(self) -> None:
+        """Note that the user's `quit` ends the session, so that `interaction` calls `leave`."""
         self._is_done = True
         super().set_quit()
 

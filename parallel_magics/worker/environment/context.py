@@ -66,7 +66,10 @@ def _enter(folder: str | None) -> None:
 
 @functools.cache
 def _own() -> tuple[str | None, list[str], dict[str, str]]:
-    """Return the folder, path and environment that this worker started with. The first job's call caches them."""
+    """Return the folder, path and environment that this worker started with. The first job's call caches them.
+
+    A worker on another machine uses them in place of the kernel's, which may not fit that machine.
+    """
     return current_folder(), sys.path[:], dict(os.environ)
 
 
@@ -142,6 +145,7 @@ class ContextRecorder:
 
 
 def _equal(first: object, second: object) -> bool:
+    """Return whether settings are known to be unchanged, so that they need not be pickled or applied again."""
     try:
         return first == second
     except Exception:  # a setting holds an array
@@ -241,7 +245,10 @@ class Follower:
             importer.when_package_imported("torch", _watch_loaders)
 
     def follow_imports(self, context: Context) -> None:
-        """Apply only the context's import path and the versions of the user's modules."""
+        """Apply only the context's import path and the versions of the user's modules.
+
+        This replaces `follow` in a pool with an initializer, whose own settings must stay in force.
+        """
         sys.path += [entry for entry in context.path if entry not in sys.path]
         importer.follow(context.own_modules)
 

@@ -106,6 +106,7 @@ def _comparable(state: dict[str, Any]) -> object:
 
 
 def _cached_normal(state: dict[str, Any]) -> float | None:
+    """Return the normal value that NumPy has drawn ahead, if any. Using it up changes no other part of the state."""
     return float(state["gauss"]) if state["has_gauss"] else None
 
 
@@ -147,7 +148,10 @@ class GeneratorStates:
 
 @contextmanager
 def restoring_globals() -> Iterator[None]:
-    """Restore the global generators of Python, NumPy and torch on exit. torch must already be imported."""
+    """Restore the global generators of Python, NumPy and torch on exit. torch must already be imported.
+
+    This keeps `pm.diagnose`, or setting up a loader's worker again, from changing the random numbers that come next.
+    """
     import numpy as np
 
     torch = sys.modules["torch"]
@@ -170,7 +174,7 @@ def _hash(data: bytes) -> int:
 
 
 def mix(entropy: int, salt: int) -> int:
-    """Derive a new 64-bit seed from two numbers."""
+    """Derive a new 64-bit seed from two numbers, so that, for example, each retry of an item draws other numbers."""
     return _digest((entropy, salt))
 
 
@@ -290,9 +294,13 @@ class ItemGenerators:
 
 @functools.cache
 def may_use_cuda() -> bool:
-    """Return whether torch is built for CUDA and the machine has a GPU driver, without starting CUDA."""
+    """Return whether torch is built for CUDA and the machine has a GPU driver, without starting CUDA.
+
+    Only then do the GPUs' generators need seeding too.
+    """
     return bool(sys.modules["torch"].backends.cuda.is_built()) and system.machine.has_gpu_driver()
 
 
 def _seed_at(base: int, index: int) -> int:
+    """Return the seed of the block that starts at item `index`, which is the same whichever worker runs it."""
     return (base + index * _GOLDEN) & 0xFFFFFFFFFFFFFFFF

@@ -151,7 +151,10 @@ class SerialGenerators(ItemGenerators):
 
     @property
     def has_drawn_seeded(self) -> bool:
-        """Whether the running block has used a seeded generator in a state that was only a guess."""
+        """Whether the running block has used a seeded generator in a state that was only a guess.
+
+        Its results may then be thrown away, so the worker stops it before any action that must not be repeated.
+        """
         is_guess = self._draws is not None and self._item != self._draws.first
         unseeded = (key for key in self._origins.keys() & self._starts.keys() if not self._reseeded.get(key))
         return is_guess and any(self._generators[key][0].state() != self._starts[key] for key in unseeded)

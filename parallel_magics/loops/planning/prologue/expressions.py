@@ -45,7 +45,10 @@ class Hoister:
         self._changed_by_rest = set().union(*map(self._changed_by_slow_part, self._body)) - prologue.variables
 
     def _changed_by_slow_part(self, statement: ast.stmt) -> set[str]:
-        """Return the iteration's variables whose objects a statement may change, except by a prologue's shuffle."""
+        """Return the iteration's variables whose objects a statement may change, except by a prologue's shuffle.
+
+        The prologue runs ahead of such changes, so it must not keep anything that it reads from those variables.
+        """
         found = {write.root for write in self._effects.writes(statement) if not self._is_draw(write.node)}
         for node in walk(statement):
             match node:
@@ -78,6 +81,7 @@ class Hoister:
         return any(map(self._is_effect, calls_in(node)))
 
     def _is_quick(self, node: ast.AST) -> bool:
+        """Return whether the code is quick enough for the prologue, which the kernel runs for each item in turn."""
         return early.is_quick(node, self._effects, self._prologue.draws, self._prologue.readers)
 
     def _changes(self, node: ast.AST) -> set[str]:

@@ -34,6 +34,7 @@ def _undrained(part: ast.expr) -> ast.expr:
 
 
 def _short_digest(part: ast.expr) -> str:
+    """Return a short name for a slow expression, by which a saved value is matched to the code that computed it."""
     return digest(syntax.dump(part).encode()).hex()[:8]
 
 
