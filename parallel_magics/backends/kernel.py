@@ -42,6 +42,7 @@ class KernelRun(Run):
 
     @property
     def where(self) -> str:
+        """The words by which the job's closing line says where the items ran."""
         return "in the kernel"
 
     def keep_in(self, keeping: Keeping) -> None:
@@ -83,7 +84,7 @@ class KernelRun(Run):
         self._again += ((index, 0) for index in keeping.sift(packet))
 
     def _end_turn(self) -> None:
-        """Make `_wait` return after the current item."""
+        """Make `_wait` return after the current item, because an interrupt has arrived."""
         self._deadline = 0
 
     def _run_next(self) -> None:

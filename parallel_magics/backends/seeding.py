@@ -20,7 +20,7 @@ _GPUS = "cuda"  # the key under which the GPU generators' states are saved
 
 
 def _variables(roots: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, Any]:
-    """Return the variables that workers would be sent for `roots`.
+    """Return the variables that workers would be sent for `roots`, so that the generators among them can be seeded.
 
     If they could not be sent, return only the globals that the functions themselves read.
     """
@@ -86,6 +86,7 @@ class BorrowedGenerators(rng.ItemGenerators):
 
     @property
     def _has_gpus(self) -> bool:
+        """Whether torch's GPU generators may be in use, so that their states must be saved too."""
         return "torch" in self._generators and rng.may_use_cuda()
 
     def _restore(self, states: dict[str | int, object]) -> None:

@@ -36,7 +36,10 @@ class RankWatch:
         self.process.waits = self._share > 0.5
 
     def _is_idle(self) -> bool:
-        """Return whether the rank has used less than a fifth of a CPU since the last check."""
+        """Return whether the rank has used less than a fifth of a CPU since the last check.
+
+        A rank that is idle inside a backward pass is waiting for the other ranks' gradients.
+        """
         with suppress(psutil.Error):
             if pid := self.process.worker.pid:
                 (then, before), self._cpu = self._cpu, (time.perf_counter(), sum(psutil.Process(pid).cpu_times()[:2]))
@@ -55,6 +58,7 @@ class RankWatch:
 
 
 def _named(ranks: list[int]) -> str:
+    """Return the opening words of the message about ranks that wait, such as "Ranks 0, 2 wait"."""
     return f"Rank {ranks[0]} waits" if len(ranks) == 1 else f"Ranks {', '.join(map(str, ranks))} wait"
 
 

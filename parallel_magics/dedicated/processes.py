@@ -122,7 +122,7 @@ class DedicatedProcesses:
         )
 
     def _with_last_words(self, cause: str) -> str:
-        """Return the cause followed by the launcher's last output."""
+        """Return the cause followed by the launcher's last output, which may say why a process could not start."""
         return f"{cause}. {self._launcher.last_words() if self._launcher else ''}".strip()
 
     def _drop(self, process: DedicatedProcess, cause: str) -> None:
@@ -159,6 +159,7 @@ class DedicatedProcesses:
         self._launcher = None
 
     def stop(self) -> None:
+        """End all the processes and their launcher, as when the kernel exits."""
         self.reactor.soon(lambda: self._stop("a stop"))
 
     def _post(self) -> Posting:

@@ -31,7 +31,10 @@ from parallel_magics.worker.messages import Entropy, JobSpec
 
 
 def needed_names(body: list[ast.stmt]) -> set[str]:
-    """Return the variables whose present values these statements, or the functions that they define, may use."""
+    """Return the variables whose present values these statements, or the functions that they define, may use.
+
+    Only these are sent to the cell's process. One that the statements assign before any use is left out.
+    """
     needed, bound, in_functions = set[str](), set[str](), set[str]()
     for statement in body:
         used = usage(statement)

@@ -329,6 +329,7 @@ class Job:
         self._close(JobEvent.SETTLE)
 
     def cancel_from_monitor(self) -> None:
+        """Stop the job for the monitor's Cancel button, with an error that says so."""
         self._cancel(failures.FROM_MONITOR)
 
     def _cancel(self, how: str) -> None:

@@ -19,6 +19,7 @@ _serials = itertools.count(1)
 
 
 def _after_fork() -> None:
+    """Start afresh in a forked child, which has none of the parent's jobs and may have inherited a held lock."""
     global _lock
     _lock = threading.RLock()
     _claims.clear()
@@ -62,11 +63,17 @@ class Claim:
             _claims.append(self)
 
     def _named(self) -> set[int]:
-        """Return the ids of the generator objects in the job's shared data."""
+        """Return the ids of the generator objects in the job's shared data.
+
+        Two jobs that share one of these get different salts, so that they draw different numbers from it.
+        """
         return {id(obj) for obj in list(self._shared.objects) if rng.adapt(obj)}
 
     def has_seeded(self, drawn: Iterable[str | int]) -> bool:
-        """Return whether the user has seeded one of these generators, and so may expect the serial numbers."""
+        """Return whether the user has seeded one of these generators, and so may expect the serial numbers.
+
+        If so, the run warns that its items have drawn other numbers.
+        """
         return any(is_seeded(generator.source) for generator in map(self._find, drawn) if generator)
 
     def release(self, drawn: Iterable[str | int]) -> None:

@@ -108,7 +108,10 @@ def document(flags: Mapping[str, Flag], example: Callable[[Flag], str]) -> str:
 
 
 def magic_call(node: ast.AST | None) -> list[str] | None:
-    """Return the name, line and any body of the magic that IPython turned into this expression, or else None."""
+    """Return the name, line and any body of the magic that IPython turned into this expression, or else None.
+
+    The switch and background cells use it to look inside magics such as `%time`, whose code is only a string here.
+    """
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), "run_line_magic" | "run_cell_magic"), given):
             texts = [each.value for each in given if isinstance(each, ast.Constant) and isinstance(each.value, str)]

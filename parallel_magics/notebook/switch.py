@@ -36,6 +36,7 @@ def turn(is_on: bool) -> None:
 
 
 def _set(given: LoopOptions | None) -> None:
+    """Turn the switch on with these options, or off with None, and let the sidebar know."""
     global options
     options = given
     for search in () if given else list(_searches):
@@ -79,6 +80,7 @@ class _TimedCode:
         self._hooks = hooks
 
     def visit(self, tree: ast.Module) -> ast.Module:
+        """Add the hooks to the code that is about to be timed. IPython calls this."""
         filename = "<timed exec>"
         with suppress(SyntaxError, ValueError, RecursionError):
             tree.body = self._hooks.hooked(self._hooks.prepare(tree.body, joins_calls=True), filename)

@@ -43,7 +43,7 @@ _engines: WeakValueDictionary[int, "Engine"] = WeakValueDictionary()
 
 
 def engines() -> list["Engine"]:
-    """Return every pool of this process, oldest first. Safe to call from any thread."""
+    """Return every pool of this process, oldest first, for the monitor or to stop them. Safe in any thread."""
     return [engine for each in _engines.valuerefs() if (engine := each())]
 
 
@@ -129,6 +129,7 @@ class Engine(abc.ABC):
             self._submit(chunks)
 
     def resize(self, size: int) -> None:
+        """Change the number of workers, as when the user starts a pool or a job runs short of memory."""
         with self._pool_lock():
             self._resize(size)
 
@@ -140,6 +141,7 @@ class Engine(abc.ABC):
             self._retire()
 
     def submit(self, chunks: list[events.Chunk]) -> None:
+        """Queue further chunks of a run that is already open."""
         with self._pool_lock():
             self._submit(chunks)
 
@@ -159,7 +161,10 @@ class Engine(abc.ABC):
         self.reactor.wake()
 
     def chunks_of(self, account: RunAccount) -> int:
-        """Return how many of the run's chunks are queued, or may still be reported on."""
+        """Return how many of the run's chunks are queued, or may still be reported on.
+
+        The run uses it to decide whether to send more.
+        """
         with self.reactor.turn:
             return self.scheduler.chunks_of(account.id)
 
@@ -221,7 +226,10 @@ class Engine(abc.ABC):
             self.pump(0.05)
 
     def survey(self, look: Callable[[Member, Lane | None], Any]) -> list[Any]:
-        """Call `look` with each worker and its current lane (None if idle), under the pool's lock."""
+        """Call `look` with each worker and its current lane (None if idle), under the pool's lock.
+
+        This is how other code reads what the workers are doing, or acts on them, without racing the scheduler.
+        """
         self.pump(0)
         with self._pool_lock():
             lanes = {index: self.workers[index].lanes[lane] for index, (lane, _) in self.scheduler.running().items()}
@@ -432,7 +440,10 @@ class Engine(abc.ABC):
         return losses
 
     def _libraries(self) -> set[str]:
-        """Return the libraries that the shared data of the open runs and of the initializer uses."""
+        """Return the libraries that the shared data of the open runs and of the initializer uses.
+
+        A new worker is started with these already imported, where that is safe.
+        """
         sharers = [*self.accounts.values(), *([self.setup] if self.setup else ())]
         return {name for each in sharers for name in each.shared.libraries}
 
@@ -466,11 +477,13 @@ class Engine(abc.ABC):
 
 
 def _kill_if_busy(worker: Member, lane: Lane | None) -> None:
+    """Kill a worker that cannot answer `dismiss` soon, because it is running an item or is still starting."""
     if lane or not worker.ready:
         worker.kill()
 
 
 def _death(lost: events.Lose, worker: Member, cause: str, last: Remains) -> Loss:
+    """Describe the items that were lost with a dead worker, for their job to retry or report."""
     return Loss(
         chunk=lost.chunk,
         items=lost.items,
@@ -485,6 +498,7 @@ def _death(lost: events.Lose, worker: Member, cause: str, last: Remains) -> Loss
 
 
 def _timeout(lost: events.Lose, worker: Member) -> Loss:
+    """Describe an item that has timed out, with its stack, for its job to retry or report."""
     return Loss(
         chunk=lost.chunk, items=lost.items, worker=worker.index, stage=Stage.RUNNING, cause=None, frames=worker.expiry
     )

@@ -43,6 +43,7 @@ def _stamp(file: str) -> object:
 
 
 def _last_module() -> str | None:
+    """Return the name of the latest import, as a cheap sign of whether `sys.modules` must be listed again."""
     with suppress(RuntimeError):  # another thread has just imported a module
         return next(reversed(sys.modules))
     return None

@@ -98,23 +98,24 @@ class Scheduler:
         return len(self._queue) <= self.size
 
     def chunk_at(self, place: LaneId) -> Chunk:
+        """Return this lane's chunk, so that the engine can tell which items a worker's report is about."""
         return self._lease(place).chunk
 
     def holds(self, place: LaneId) -> bool:
-        """Return whether this lane has a chunk."""
+        """Return whether this lane has a chunk. A remote worker's answer to a trim may come after that has ended."""
         return place[0] in self._workers and any(lease.place == place for lease in self._workers[place[0]].leases)
 
     def next_at(self, place: LaneId) -> int:
-        """Return the first item in this lane that has not been reported."""
+        """Return the first item in this lane that has not been reported, which is suspect if its machine is lost."""
         return self._lease(place).next
 
     @property
     def busy(self) -> bool:
-        """Whether any worker has a chunk. Safe to read from any thread."""
+        """Whether any worker has a chunk, so that a cluster must still be polled. Safe to read from any thread."""
         return any(worker.leases for worker in list(self._workers.values()))
 
     def places(self) -> list[LaneId]:
-        """Return the worker and lane of every chunk that workers hold."""
+        """Return the worker and lane of every chunk that workers hold: the lanes to read for a `Tick`."""
         return [lease.place for lease in self._leases()]
 
     def running(self) -> dict[int, tuple[int, Chunk]]:
@@ -123,7 +124,7 @@ class Scheduler:
         return {lease.place[0]: (lease.place[1], lease.chunk) for lease in reversed(live)}
 
     def surplus(self) -> list[int]:
-        """Return the idle workers beyond the pool's size."""
+        """Return the idle workers beyond the pool's size, for the engine to stop."""
         return [index for index, worker in self._workers.items() if index >= self.size and not worker.leases]
 
     def next_tick(self) -> float | None:
@@ -219,6 +220,7 @@ class Scheduler:
         return self._give_back(lease, range(0), now) if event.ended else []
 
     def _on_abandoned(self, event: Abandoned, now: float) -> list[Action]:
+        """Give up the rest of a chunk whose worker could not load its items or the shared data."""
         lease = self._lease(event.place)
         return self._give_back(lease, range(lease.next, lease.stop), now)
 

@@ -20,6 +20,7 @@ _ACTIONS = {
 
 
 def _pid_of(kernel: object) -> int | None:
+    """Return the process id of a kernel that Jupyter manages, or None if it has no local process."""
     return getattr(getattr(kernel, "provisioner", None), "pid", None)
 
 
@@ -65,7 +66,7 @@ class _Snapshot(_KernelHandler):
         self.finish(json.dumps(snapshot))
 
     async def _notebooks(self) -> dict[int, str]:
-        """Return the path of each open notebook, by its kernel's pid."""
+        """Return the path of each open notebook, by its kernel's pid, to name the other users of a GPU."""
         found = {}
         for session in await self.session_manager.list_sessions():  # type: ignore[no-untyped-call]
             if (key := session["kernel"]["id"]) in self.kernel_manager and (

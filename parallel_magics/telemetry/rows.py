@@ -20,6 +20,7 @@ _MOST_OTHERS = 8
 
 
 def device_rows(gpus: Attribution) -> list[Row]:
+    """Return the monitor's row for each GPU. The caller fills in `others` from `other_processes`."""
     return [
         {"uuid": uuid, "index": number, "name": name, "used_bytes": used, "total_bytes": total, "utilization": load}
         | {"others": []}

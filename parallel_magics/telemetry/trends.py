@@ -32,6 +32,7 @@ class Trend:
         self._points: deque[Point] = deque()
 
     def add(self, point: Point) -> None:
+        """Keep a reading unless the last was just now, and drop those that are too old for any window."""
         if not self._points or point.time - self._points[-1].time >= WINDOWS[0] / 40:
             self._points.append(point)
         while point.time - self._points[0].time > 1.1 * WINDOWS[-1]:

@@ -70,7 +70,7 @@ def for_kernel(error: CannotSend) -> CannotSend:
 
 
 def needs_kernel(error: CannotSend) -> bool:
-    """Return whether `for_kernel` has marked this error."""
+    """Return whether `for_kernel` has marked this error, so that a map may run in the kernel instead."""
     return "_for_kernel" in vars(error)
 
 
@@ -85,7 +85,10 @@ class UnsendablePart(NamedTuple):
 
 
 def culprit_of(error: CannotSend) -> UnsendablePart | None:
-    """Return the object that caused this error, with its path, or None if it was not found."""
+    """Return the object that caused this error, with its path, or None if it was not found.
+
+    The caller can then pack the value again without that object.
+    """
     return _culprits.get(error)
 
 

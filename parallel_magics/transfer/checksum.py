@@ -19,5 +19,5 @@ def checksum(address: int, size: int, content: Callable[[], Any]) -> int:
 
 
 def digest(parts: Iterable[bytes]) -> int:
-    """Return one checksum for many small buffers."""
+    """Return one checksum for many small buffers, to tell later whether any of them has changed."""
     return hash(tuple(map(zlib.crc32, parts)))

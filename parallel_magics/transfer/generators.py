@@ -47,7 +47,10 @@ def is_generator(obj: object) -> bool:
 
 
 def of_libraries() -> dict[int, tuple[str, str]]:
-    """Return the module and name of each generator that a library keeps for itself (as Faker does), by its id."""
+    """Return the module and name of each generator that a library keeps for itself (as Faker does), by its id.
+
+    A worker uses its own library's generator in place of a copy, and is sent only the state.
+    """
     if len(_searched) != len(sys.modules):
         kinds = {random.Random, *loaded("numpy.random", "RandomState", "Generator")}
         modules = dict(sys.modules)
@@ -106,7 +109,10 @@ def is_seeded(generator: Any) -> bool:
 
 
 def _users_sources() -> Iterator[str]:
-    """Yield the source of the user's modules, of the script, and then of the cells in the order that they ran."""
+    """Yield the source of the user's modules, of the script, and then of the cells in the order that they ran.
+
+    They are searched for signs of seeding, where a generator's state cannot show it.
+    """
     files = [*map(own_file, list(sys.modules.values())), module_dict(sys.modules["__main__"]).get("__file__")]
     yield from ("".join(linecache.getlines(file)) for file in files if file)
     yield from ("".join(lines) for _, lines in ipython_.cells())

@@ -34,6 +34,7 @@ _MODULE_SUFFIXES = tuple(all_suffixes())
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
+    """Return the folders of Python, its installed packages and this one, whose files are not the user's code."""
     folders = {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), OUR_FOLDER}
     folders.discard(sys.prefix)  # Windows lists it, and a project may lie in its environment's folder
     return tuple(os.path.normcase(os.path.join(folder, "")) for folder in folders)
@@ -128,7 +129,10 @@ def is_importable_module(name: object) -> bool:
 
 
 def is_library(module: object) -> bool:
-    """Return whether this is an importable module that is not one of the user's own."""
+    """Return whether this is an importable module that is not one of the user's own.
+
+    A worker gets such a module by importing it, so only the notebook's changes to it need to be sent.
+    """
     return is_importable_module(module_dict(module).get("__name__")) and not own_file(module)
 
 

@@ -44,7 +44,7 @@ class Segment:
         return None if self.fd is None else system.files.map_private(self.fd)
 
     def detach(self) -> int:
-        """Hand the descriptor over to the caller."""
+        """Hand the descriptor over to the caller, so that it is not closed when the segment is freed."""
         assert self.fd is not None
         fd, self.fd = self.fd, None
         return fd

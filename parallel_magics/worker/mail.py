@@ -30,7 +30,10 @@ class Mail:
         return self._waiting.popleft()
 
     def arrived(self) -> list[Delivery]:
-        """Take the messages that have come, without waiting for any."""
+        """Take the messages that have come, without waiting for any.
+
+        A background cell's process calls this while the cell runs, to notice a cancel or a `peek`.
+        """
         while self._channel.link.has_message():
             self._waiting += self._channel.receive()
         return [self._waiting.popleft() for _ in range(len(self._waiting))]

@@ -29,6 +29,7 @@ describe_loaders: Callable[[], list[dict[str, Any]]] = list
 
 
 def _cpu_seconds() -> float:
+    """Return the CPU time of this process and its ended children, by which the kernel tells work from waiting."""
     return time.process_time() + sum(os.times()[2:4])
 
 
@@ -52,6 +53,7 @@ class Reporter:
 
     @property
     def has_sent(self) -> bool:
+        """Whether some results have gone to the kernel, after which they cannot be compared with a repeated item's."""
         return self._sent > 0
 
     def describe(self, index: int) -> None:

@@ -66,7 +66,10 @@ class DrawChain:
         return self._generators[key]
 
     def cannot_follow(self, blocks: Iterable[Drawn]) -> bool:
-        """Return whether these blocks draw in such a way that workers can never reproduce the serial numbers."""
+        """Return whether these blocks draw in such a way that workers can never reproduce the serial numbers.
+
+        If so, the job gives up on getting those numbers from workers, and does not try again.
+        """
         for each in blocks:
             if each.seeds or each.key in self.seeded:
                 is_ahead = any(self._generator(each.key).source is source for source in self._kernel.of_prologue)
@@ -76,7 +79,10 @@ class DrawChain:
         return False
 
     def is_broken(self, blocks: Iterable[Drawn]) -> bool:
-        """Return whether the next block began with a generator in a different state from the kernel's."""
+        """Return whether the next block began with a generator in a different state from the kernel's.
+
+        If so, its worker has drawn other numbers than a serial run would, and the block must not be applied.
+        """
         guessed = (each for each in blocks if each.key in self.seeded and each.start is not None)
         return any(each.start != self._generator(each.key).mark() for each in guessed)
 

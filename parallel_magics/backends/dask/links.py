@@ -97,7 +97,7 @@ class RelayLink:
 
     @property
     def is_quiet(self) -> bool:
-        """Whether no command or call is under way, or the link is lost."""
+        """Whether no command or call is under way, or the link is lost. `settle` waits for this after a job."""
         return self.lost or not (self._queue or self._sending or self._calls)
 
     async def _call(self, method: str, *arguments: Any, seconds: float = wire.LEASE_SECONDS) -> Any:

@@ -101,6 +101,7 @@ class CallAccesses:
 
 
 def _replace(path: str, content: bytes) -> None:
+    """Write a later call's content again in its turn, since an earlier call has overwritten it."""
     with io.FileIO(path, "w") as file:
         file.write(content)
 

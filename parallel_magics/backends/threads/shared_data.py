@@ -81,7 +81,10 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
 
 
 def _changes_globals(function: FunctionType) -> bool:
-    """Return whether a function assigns a global or changes one's content, judging by its bytecode alone."""
+    """Return whether a function assigns a global or changes one's content, judging by its bytecode alone.
+
+    If such a function has no source to rewrite, each whole call must wait for its turn.
+    """
     names = names_in(code_of(function))
     changed = changed_in_place(names, CHANGING) & names.read
     return bool(names.written | names.given_attributes) or any(

@@ -104,6 +104,7 @@ class RunningCell:
             self.show()
 
     def _on_message(self, message: object, segment: Segment) -> None:
+        """Record the process's output, progress or answer, and end the cell when its final outcome arrives."""
         if isinstance(message, Printed):
             with self._display_lock:
                 self._transcript.add(message.events)

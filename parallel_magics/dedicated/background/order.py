@@ -76,6 +76,7 @@ def cancel_all() -> None:
 
 
 def _new_cell(tree: ast.Module, filename: str, namespace: dict[str, Any], options: LoopOptions) -> SearchingCell:
+    """Build the cell in the kernel without running it, to find or rebuild one of its loops for `--resume`."""
     return SearchingCell(tree, list(find_sites(tree.body)), filename, namespace, options, {})
 
 

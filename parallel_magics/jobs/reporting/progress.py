@@ -59,6 +59,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def _no_counts() -> Counts:
+    """Stand in for the job's `counts` once the bar is closed, so that the bar does not keep the job alive."""
     return Counts(done=0, failed=0, total=None)
 
 
@@ -126,7 +127,7 @@ class Progress:
 
     @property
     def lasted(self) -> bool:
-        """Whether the job has run long enough for a bar to appear."""
+        """Whether the job has run long enough for a bar to appear, and so for an error to get advice on resuming."""
         return time.perf_counter() - self._started > DELAY
 
     def close(self, life: Life, run: ShownRun | None, handed_back: str = "") -> None:

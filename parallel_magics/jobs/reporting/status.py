@@ -89,6 +89,7 @@ class Status:
         self._start_clock(job)
 
     def _start_clock(self, job: ShownJob) -> None:
+        """Measure the job's time and rate from now, leaving out the items that had run before."""
         self._started, self._before = time.perf_counter(), job.ledger.done - job.ledger.kept
         self.speed = Speed(self._before)
 
@@ -117,6 +118,7 @@ class Status:
         self._job = None
 
     def counts(self) -> Counts:
+        """Return the job's counts, which an outer loop's bar shows as those of its inner loop."""
         return job.counts() if (job := self._job) else Counts(done=0, failed=0, total=None)
 
     def show_progress(self) -> None:

@@ -47,7 +47,7 @@ def _references(space: str, seen: Seen | None) -> Iterator[tuple[Reference, Any]
 
 
 def _closed_file(name: str, is_text: bool) -> Any:
-    """Return a closed file object with this name."""
+    """Return a closed file object with this name, for a variable that a stored item's `with` block left behind."""
     with io.FileIO(os.devnull) as raw:
         raw.name = name
         return io.TextIOWrapper(io.BufferedReader(raw), "utf-8") if is_text else io.BufferedReader(raw)

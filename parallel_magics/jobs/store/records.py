@@ -64,7 +64,10 @@ def _next_mark(file: BinaryIO, offset: int, size: int) -> int:
 
 
 def about(path: str) -> bytes | None:
-    """Return the body of a segment's first record, which describes its version, or None if it cannot be read."""
+    """Return the body of a segment's first record, which describes its version, or None if it cannot be read.
+
+    It lets a run compare other versions with its own, to say what has changed and to apply `reuse`.
+    """
     with suppress(OSError), open(path, "rb") as file:
         for key, offset, length, checksum in _heads(file, 0):
             return _body(file, offset, length, checksum) if key == ABOUT else None
@@ -172,7 +175,7 @@ class Writer:
                     os.truncate(self.paths[-1], start) if start else os.remove(self.paths[-1])
 
     def take_back(self) -> None:
-        """Delete all the segments that this writer has written."""
+        """Delete all the segments that this writer has written, because a setback has put their results in doubt."""
         with self._lock:
             self._waiting, self._size = [], 0
             while self.paths:

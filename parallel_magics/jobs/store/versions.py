@@ -153,12 +153,12 @@ class Version:
 
     @property
     def detailed_parts(self) -> dict[str, bytes]:
-        """The digests of the parts, with their details."""
+        """The digests of the parts, with their details. A run's new records are filed under these."""
         return self.parts | {name: digest(self.parts[name] + each) for name, each in self.details.items()}
 
     @property
     def joined_details(self) -> bytes:
-        """The digests of all the parts' details."""
+        """The digests of all the parts' details, for a key that must change with them as well as with `complete`."""
         return b"".join(self.details[name] for name in sorted(self.details))
 
     def complete_in_detail(self) -> bytes:
@@ -178,7 +178,10 @@ class Version:
 
 
 def digest_of_inputs(function: object) -> bytes:
-    """Return the digest of all that a function reaches, except the variables that it changes, such as a counter."""
+    """Return the digest of all that a function reaches, except the variables that it changes, such as a counter.
+
+    `per_worker` makes its object again when this digest of the factory changes.
+    """
     own = set[str]()
     for names in (names_in(code_of(each)) for each in callees([function]).functions):
         own |= names.written | changed_in_place(names)

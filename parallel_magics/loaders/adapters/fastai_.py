@@ -35,16 +35,17 @@ def is_feeder(obj: object) -> bool:
 
 
 def loader_of(feeder: Any) -> Any:
+    """Return the user's loader behind a feeder, so that an epoch which torch starts is measured under it."""
     return feeder.d
 
 
 def members(group: object) -> list[Any] | None:
-    """Return the loaders of a `DataLoaders`, or None for any other object."""
+    """Return the loaders of a `DataLoaders`, for `pm.loader` and `pm.diagnose`, or None for any other object."""
     return list(vars(group)["loaders"]) if issubclass(type(group), loaded("fastai.data.core", "DataLoaders")) else None
 
 
 def regroup(group: Any, loaders: list[Any]) -> Any:
-    """Return a copy of a `DataLoaders` that holds these loaders instead."""
+    """Return a copy of a `DataLoaders` that holds these marked loaders instead, as the result of `pm.loader`."""
     made = _shallow_copy(group)
     made.loaders = loaders
     return made
@@ -76,10 +77,12 @@ def is_ours(loader: Any) -> bool:
 
 
 def is_iterable(loader: Any) -> bool:
+    """Return whether samples come as a stream and not by index, so that workers might repeat each other's."""
     return not loader.indexed
 
 
 def batch_size_of(loader: Any) -> int | None:
+    """Return the samples in a batch, by which counts of batches are turned into counts of samples."""
     return loader.bs or 1
 
 
@@ -93,6 +96,7 @@ def clone(loader: Any, ours: bool) -> Any:
 
 
 def _unchanged(batch: Any, *_: object) -> Any:
+    """Do nothing to a batch. This replaces `after_batch` in a loader from `variant`."""
     return batch
 
 
@@ -110,7 +114,10 @@ def variant(loader: Any, workers: int, ours: bool, timeout: float) -> Any:
 
 
 def after_batch_of(loader: Any) -> Callable[[Any], None]:
-    """Return a function that moves a batch to the device, runs a copy of `after_batch`, and waits for the GPU."""
+    """Return a function that moves a batch to the device, runs a copy of `after_batch`, and waits for the GPU.
+
+    `pm.diagnose` times it apart from the loading, since no worker runs that part.
+    """
     transform, device = copy.deepcopy(loader.after_batch), loader.device
 
     def run(batch: Any) -> None:
@@ -122,11 +129,14 @@ def after_batch_of(loader: Any) -> Callable[[Any], None]:
 
 
 def keys_to_check(made: Any) -> None:
-    """Return None: no keys are needed, since each sample's fingerprint includes its index."""
+    """Return None: `pm.diagnose` needs no keys to compare samples, since each fingerprint includes its index."""
 
 
 def make_checker(made: Any, keys: None) -> None:
-    """Make a loader from `variant` yield fingerprints instead of samples, in a fixed order."""
+    """Make a loader from `variant` yield fingerprints instead of samples, in a fixed order.
+
+    `pm.diagnose` compares them to find out whether workers give the right samples.
+    """
     vars(made).update(
         shuffle=False, drop_last=False, do_batch=_listed, do_item=functools.partial(_fingerprint_item, made)
     )
@@ -242,6 +252,9 @@ def follow_samples(feeder: Any, cursor: Cursor) -> Any:
 
 
 def pipelines(feeder: object) -> dict[str, Any]:
-    """Return the transforms that a fastai loader runs in a worker, by class name."""
+    """Return the transforms that a fastai loader runs in a worker, by class name.
+
+    The worker searches them for random generators of their own, to warn if every worker draws the same numbers.
+    """
     steps = [vars(feeder.d).get(name) for name in ("after_item", "before_batch")] if is_feeder(feeder) else []  # type: ignore[attr-defined]
     return {type(each).__name__: each for step in steps for each in getattr(step, "fs", [step])}

@@ -35,7 +35,10 @@ class Clues(NamedTuple):
 
 
 def _reseeds(owner: object) -> bool:
-    """Return whether the object's sample-making methods seed a generator, as a reproducible dataset's do."""
+    """Return whether the object's sample-making methods seed a generator, as a reproducible dataset's do.
+
+    Its generators are then left out of the audit, since equal copies of them do no harm.
+    """
     methods = (getattr(type(owner), name, None) for name in ("__getitem__", "__iter__", "__call__", "encodes"))
     return any(type(each) is FunctionType and _RESEEDERS & names_in(each.__code__).mentioned for each in methods)
 
@@ -66,7 +69,7 @@ def _generators(dataset: object, variables: dict[str, Any]) -> Iterator[tuple[st
 
 
 def _state(generator: rng.Generator) -> int:
-    """Return a checksum of the generator's state."""
+    """Return a checksum of the generator's state, to tell whether it was used and whether workers start alike."""
     return zlib.crc32(pickle.dumps(generator.state()))
 
 
@@ -116,6 +119,7 @@ class Audit:
         self._first: Clues | None = None
 
     def begin_epoch(self) -> None:
+        """Forget the last epoch's first batch, so that only batches of one epoch are compared for repeats."""
         self._first = None
 
     def add(self, clues: Clues, name: str, workers: int) -> None:

@@ -20,7 +20,10 @@ def _whole_of(dataset: Any, keys: Any) -> tuple[Any, Any]:
 
 
 def place_in_whole(dataset: Any, key: object) -> str:
-    """Return a phrase giving a `Subset` key's index in the underlying dataset, or an empty string."""
+    """Return a phrase giving a `Subset` key's index in the underlying dataset, or an empty string.
+
+    It goes in the note of an error that a sample has raised, so that the user can find that sample.
+    """
     with suppress(Exception):  # the key may be what is wrong
         whole, keys = _whole_of(dataset, [key])
         if whole is not dataset:

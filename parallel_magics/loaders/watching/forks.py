@@ -26,7 +26,7 @@ def giving_pages(given: dict[str, Page]) -> Iterator[None]:
 
 
 def take_back(given: dict[str, Page], owner: int) -> None:
-    """Close and remove the pages, but only in the process that created them."""
+    """Close and remove the pages once torch's iterator is freed, but only in the process that created them."""
     while given and os.getpid() == owner:
         name, page = given.popitem()
         page.close()
@@ -52,6 +52,8 @@ def _in_child() -> None:
     running = page.lanes[0].cells  # not `claim`, whose lock may have been held at the time of the fork
 
     def wrap(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wrap torch's function that fetches a batch, so that the page shows when the worker is busy."""
+
         def watched(keys: Any) -> Any:
             running[0] = page.done
             page.activate(0)

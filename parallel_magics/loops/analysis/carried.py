@@ -59,7 +59,10 @@ class Uses:
         return found
 
     def rebinds(self, names: Iterable[str]) -> set[str]:
-        """Return the variables that the functions reached from `names` assign with `global`."""
+        """Return the variables that the functions reached from `names` assign with `global`.
+
+        The planner counts them as assigned by the statement that uses `names`, though its syntax does not show that.
+        """
         return set().union(*(self._facts.survey(name).writes for name in self.reach(names) if self._surveyed(name)))
 
     def surveyed(self, names: Iterable[str]) -> list[str]:
@@ -83,7 +86,10 @@ class Objects:
 
 
 def changed_by(writes: Iterable[list[Any]]) -> Objects:
-    """Return all objects that some writes may change. Each write is given as a list of its possible targets."""
+    """Return all objects that some writes may change. Each write is given as a list of its possible targets.
+
+    The planner looks for these objects in other variables, which must then stay in the kernel too.
+    """
     return Objects(each for objects in writes for obj in objects for each in calls.changed_with(obj))
 
 
@@ -185,13 +191,20 @@ class Carried:
         return names, Objects(obj for name in names for obj in self.changed[name].by_id.values())
 
     def unshared(self, facts: Facts, excluded: Collection[str]) -> list[str]:
-        """Return the changed variables that have no alias, and that no function uses."""
+        """Return the changed variables that have no alias, and that no function uses.
+
+        The loop's own lines show every use of these. So the planner may give workers just the part that an item needs,
+        such as `cache[key]` or one column, and the lines that read it need not run in the kernel.
+        """
         used_by_functions = set().union(*(facts.survey(name).reads for name in self.names))
         shared = {*excluded, *self.aliases, *self.aliases.values(), *used_by_functions}
         return [name for name in self.writes if name not in shared]
 
     def dataframes(self, facts: Facts) -> list[tuple[str, Any]]:
-        """Return the dataframes that stay in the kernel or that the loop changes, each with its variable's name."""
+        """Return the dataframes that stay in the kernel or that the loop changes, each with its variable's name.
+
+        If the loop's iterable reads from one of them, the run checks for writes to rows that it has yet to reach.
+        """
         inside = [(name, obj) for name, objects in self.changed.items() for obj in objects.by_id.values()]
         named = [(name, facts.value(name)) for name in self.reasons]
         return [(name, obj) for name, obj in named + inside if is_dataframe(obj)]

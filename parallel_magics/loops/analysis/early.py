@@ -35,7 +35,10 @@ _NEVER = (ast.Lambda, ast.Await, ast.Yield, ast.YieldFrom, ast.MatMult)  # synta
 
 
 def can_be_copied(value: Any) -> bool:
-    """Return whether it is cheap and safe to give each item its own copy of this value."""
+    """Return whether it is cheap and safe to give each item its own copy of this value.
+
+    Only then may the prologue take over the changes to its variable.
+    """
     if type(value) in loaded("numpy", "ndarray"):
         return bool(value.size <= 10 * _LARGEST)
     if estimators.is_estimator(value):
@@ -45,7 +48,10 @@ def can_be_copied(value: Any) -> bool:
 
 @remembered
 def outgrows_copies(name: str, facts: Facts, effects: Effects) -> bool:
-    """Return whether a container grows with a long input, so that a copy for each item would take quadratic time."""
+    """Return whether a container grows with a long input, so that a copy for each item would take quadratic time.
+
+    The changes to such a container are kept out of the prologue.
+    """
     value = facts.value(name)
     is_short = facts.items is not None and facts.items <= _MOST_GROWING
     if is_short or type(value) not in PLAIN_CONTAINERS or getattr(value, "maxlen", None):
@@ -68,7 +74,10 @@ def outgrows_copies(name: str, facts: Facts, effects: Effects) -> bool:
 
 @remembered
 def reader_of(call: ast.Call, effects: Effects) -> str | None:
-    """Return the variable that a call reads from (a file, video, iterator, cursor or connection), or None."""
+    """Return the variable that a call reads from (a file, video, iterator, cursor or connection), or None.
+
+    The planner uses it to find the reads, such as `file.readline()`, that the prologue can make for each item.
+    """
     match call:
         case ast.Call(ast.Name("next"), [ast.Name(name), *_]):
             return name
@@ -98,6 +107,7 @@ def moving_readers(effects: Effects) -> set[str]:
     """Return the variables from outside the loop, such as open files, of which each read gives something new.
 
     A read counts as such if it uses none of the iteration's variables, since it then cannot say which part it wants.
+    Such reads must happen in order, so they are a reason to give the loop a prologue.
     """
     return {
         name
@@ -164,7 +174,10 @@ def _is_quick_call(call: ast.Call, effects: Effects) -> bool:
 
 @remembered
 def changed_in_calls(facts: Facts, effects: Effects) -> set[str]:
-    """Return the variables whose objects the user's functions visibly change, as globals or through parameters."""
+    """Return the variables whose objects the user's functions visibly change, as globals or through parameters.
+
+    These are kept out of the prologue, since such a call would change only a worker's copy.
+    """
     found, changes_parameter = set[str](), False
     for code in map(code_of, facts.callees.functions):
         names, parameters = names_in(code), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -179,6 +192,7 @@ def changed_in_calls(facts: Facts, effects: Effects) -> set[str]:
 
 
 def _is_range(node: ast.expr, effects: Effects) -> bool:
+    """Return whether this calls the built-in `range`, so that a variable which runs over it is a number."""
     return isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range" and effects.is_pure_call(node)
 
 

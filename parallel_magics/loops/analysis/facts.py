@@ -59,7 +59,10 @@ def is_bulk(obj: object) -> bool:
 
 
 def is_immutable(obj: object) -> bool:
-    """Return whether neither `obj` nor anything inside it can be changed."""
+    """Return whether neither `obj` nor anything inside it can be changed.
+
+    The planner treats a loop's target with such a value as a constant, which no call can have changed.
+    """
     return is_value_type(type(obj)) or all(isinstance(part, tuple | frozenset) for part in Watch().add([obj]).objects())
 
 
@@ -180,6 +183,7 @@ class Facts:
             return ValueSurvey(objects=found.objects)
 
         def note(variable: str) -> bool:
+            """Record a variable that the value's code uses, and tell the pickler not to pack it too."""
             survey.reads.add(variable)
             return False
 
@@ -216,6 +220,7 @@ def _why_not_shared(value: Any) -> str | None:
 
 
 def one_of_each_type(objects: list[Any]) -> list[Any]:
+    """Return one object of each type, so that a test of the type need not run on every element of a long list."""
     return list(dict(zip(map(type, objects), objects, strict=True)).values())
 
 

@@ -92,6 +92,7 @@ def _holds_state(value: object) -> bool:
 
 
 def _attributes_read(code: Callees) -> set[str]:
+    """Return the attribute names that this code uses, to compare with those that the other side changes."""
     return {word for each, _ in code.scopes for _, word in names_in(each).attributes}
 
 

@@ -95,6 +95,7 @@ def call(candidate: Sharer, method: Any, frame: FrameType, /, *arguments: Any, *
         return method(*arguments, **keywords)
 
     def with_function(which: Any, other: Any) -> Any:
+        """Call the method `which` with the user's arguments, but with `other` in place of their function."""
         return which(**keywords | {key: other}) if key else which(other, *arguments[1:], **keywords)
 
     axis = keywords.get("axis", next(iter(arguments[1:]), 0))
@@ -115,7 +116,10 @@ def call(candidate: Sharer, method: Any, frame: FrameType, /, *arguments: Any, *
 
 
 def _without_bar(method: Any) -> Any:
-    """Return the pandas method behind tqdm's `progress_apply`, whose closure holds its name, or else `method`."""
+    """Return the pandas method behind tqdm's `progress_apply`, whose closure holds its name, or else `method`.
+
+    `_coming_arguments` runs pandas a second time, and that must not show a second bar.
+    """
     function = method.__func__
     if not str(function.__module__).startswith("tqdm"):
         return method

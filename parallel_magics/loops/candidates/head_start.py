@@ -35,6 +35,7 @@ class HeadStart:
 
     @property
     def has_job(self) -> bool:
+        """Whether workers have started. The sampler then does not count the first item's time as serial time."""
         return self._job is not None
 
     def attend(self) -> bool:
@@ -121,7 +122,10 @@ def _pack(loop: Loop) -> SharedData:
 
 
 def _is_same(one: SharedData, other: SharedData) -> bool:
-    """Return whether two packings hold the very same objects, and the same bytes for them."""
+    """Return whether two packings hold the very same objects, and the same bytes for them.
+
+    If they do, the first item has not changed what workers were sent, and their early results are valid.
+    """
     return _contents(one) == _contents(other) and one.segment.map() == other.segment.map()
 
 

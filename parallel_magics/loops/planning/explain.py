@@ -44,7 +44,10 @@ _EMPTY |= {"list": list, "set": set, "dict": dict, "Counter": dict}
 
 
 def _guess(value: ast.expr) -> Any:
-    """Return a literal's value, an empty container for an expression that makes a container, or else `UNKNOWN`."""
+    """Return a literal's value, an empty container for an expression that makes a container, or else `UNKNOWN`.
+
+    `--explain` runs nothing, so this stands for the value that an assignment above the loop would give.
+    """
     with suppress(ValueError, TypeError):
         return ast.literal_eval(value)
     make = _EMPTY.get(callee(value) if isinstance(value, ast.Call) else type(value))

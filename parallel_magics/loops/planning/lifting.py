@@ -47,7 +47,10 @@ def lift_awaiting(block: list[ast.stmt]) -> None:
 
 
 def gathering_line(statements: list[ast.stmt]) -> int | None:
-    """Return the line of the first `gather` or `as_completed` call outside a top-level `for` loop, or None."""
+    """Return the line of the first `gather` or `as_completed` call outside a top-level `for` loop, or None.
+
+    With `io`, the magic warns about that line, since the option has no effect on what such a call runs.
+    """
     outside = own_calls(*(each for each in statements if not isinstance(each, ast.For)))
     made = (call for call in outside if callee(call) in ("gather", "as_completed"))
     return next((call.lineno for call in made), None)

@@ -58,7 +58,7 @@ class Plan:
     prologue: ProloguePlan | None = None  # the prologue; `loop` then holds only the rest of the body
 
     def texts(self) -> dict[str, str]:
-        """Map each generated name or expression in the plan's code to the text that the user wrote."""
+        """Map each generated name or expression in the plan's code to the text that the user wrote, for messages."""
         return self.slots.texts() | self.stand_ins | (self.prologue.texts if self.prologue else {})
 
     def copies(self) -> dict[str, Any]:
@@ -68,14 +68,20 @@ class Plan:
 
     @property
     def only_gathers(self) -> bool:
-        """Whether the loop is a plain comprehension: workers list the elements, and the kernel collects them."""
+        """Whether the loop is a plain comprehension: workers list the elements, and the kernel collects them.
+
+        Such a loop gets simpler code in workers, and the kernel can add many elements to the result at once.
+        """
         match self.body:
             case [ast.For(_, elements, [Step(subexpressions=[])])]:
                 return are_elements(elements) and self.whole_item and not (self.prologue or self.handed_over)
         return False
 
     def workers_side(self) -> list[ast.AST]:
-        """Return all the code that a worker runs, including its part of each step."""
+        """Return all the code that a worker runs, including its part of each step.
+
+        Checks search it for calls and variables that would be unsafe in a worker.
+        """
         return [*self.body, *(part for step in self.steps for part in step.workers_part())]
 
     @property

@@ -83,7 +83,10 @@ def has_plain_targets(loop: ast.For) -> bool:
 
 
 def needs_top_level(loop: ast.For, variables: Container[str]) -> bool:
-    """Return whether the loop's body would mean something else inside a function."""
+    """Return whether the loop's body would mean something else inside a function.
+
+    The kernel then runs it as top-level code, and not in the function that it usually makes for a loop.
+    """
     return fault_in(loop.body, variables) is not None
 
 

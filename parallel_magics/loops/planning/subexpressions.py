@@ -18,11 +18,15 @@ _WORK = (ast.Call, ast.BinOp, *COMPREHENSIONS)
 
 
 def subexpression_name(number: int) -> str:
+    """Return the name by which the kernel's part of a statement refers to a value that the worker has computed."""
     return f"_pm_part{number}"
 
 
 def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
-    """Return the source text of a subexpression, with the user's own text in place of generated names."""
+    """Return the source text of a subexpression, with the user's own text in place of generated names.
+
+    `--explain` and error messages show it.
+    """
     try:
         text = ast.unparse(part.args[0] if isinstance(part, ast.Call) and callee(part) == "_pm_drain" else part)
     except RecursionError:
@@ -33,7 +37,10 @@ def text_of(part: ast.expr, stand_ins: dict[str, str]) -> str:
 
 
 def only_opens(node: ast.With) -> bool:
-    """Return whether every context manager of the `with` is a call of `open`."""
+    """Return whether every context manager of the `with` is a call of `open`.
+
+    Such a block sets no mode and swallows no exception, so a worker may evaluate parts of its body outside it.
+    """
     return all(isinstance(item.context_expr, ast.Call) and callee(item.context_expr) == "open" for item in node.items)
 
 

@@ -39,7 +39,10 @@ _VIEWS = frozenset({"items", "keys", "values", "iterrows", "itertuples", "tqdm"}
 
 
 def matches_plain_python(options: Options) -> bool:
-    """Return whether workers and plain Python are interchangeable, because no option makes them behave differently."""
+    """Return whether workers and plain Python are interchangeable, because no option makes them behave differently.
+
+    Only then may a loop be left to the kernel just because that is quicker.
+    """
     is_special = options.keep or options.io or options.rate or options.retries or options.seed is not None
     return options.kernel_may_run and options.errors == "raise" and not is_special
 
@@ -182,7 +185,10 @@ def check_input(plan: Plan, feed: LoopFeed, variables: Mapping[str, Any], option
 
 
 def is_private(source: ast.expr, feed: LoopFeed, variables: Mapping[str, Any]) -> bool:
-    """Return whether only this loop can read the iterators that the expression `source` gave it."""
+    """Return whether only this loop can read the iterators that the expression `source` gave it.
+
+    If so, no other code can notice that items were taken early, such as those after a `break`.
+    """
     if not feed.was_iterator:
         return True
     called = [node.func for node in ast.walk(source) if isinstance(node, ast.Call)]

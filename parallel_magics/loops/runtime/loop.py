@@ -102,6 +102,7 @@ class Loop:
 
     @property
     def syntax(self) -> ast.For:
+        """The loop as a `for` statement, which the planner reads. A comprehension has been rewritten as one."""
         return self.site.loop
 
     def advice_for(self, setback: Setback) -> str:
@@ -258,7 +259,7 @@ class Loop:
         return bool(self.first) and isinstance(self.first[0], Iterator) and not isinstance(self.syntax.target, ast.Name)
 
     def first_targets(self) -> dict[str, Any]:
-        """Return the loop's variables as the first item binds them.
+        """Return the loop's variables as the first item binds them, by which the planner judges all the items.
 
         A value of None is left out, since it says nothing about the other items.
         """
@@ -267,7 +268,7 @@ class Loop:
         return {name: value for name, value in self.targets_of(self.first[0]).items() if value is not None}
 
     def targets_of(self, item: object) -> dict[str, Any]:
-        """Return the loop's variables as this item binds them."""
+        """Return the loop's variables as this item binds them, for the planner or to set them after a failure."""
         if isinstance(self.syntax.target, ast.Name):
             return {self.syntax.target.id: item}
         variables = {"_pm_item": item}

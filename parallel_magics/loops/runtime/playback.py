@@ -137,7 +137,10 @@ class Playback:
                 run.consume(result_range)
 
     def play_part(self, record: list[Any]) -> None:
-        """Run the steps that the next iteration recorded before it failed in its worker, and list them in `begun`."""
+        """Run the steps that the next iteration recorded before it failed in its worker, and list them in `begun`.
+
+        The notebook is then left as plain Python would have left it at the error.
+        """
         index = self.position = self._run.ledger.position
         self.begun, rest = [], deque([*record, 0])
         try:
@@ -351,7 +354,10 @@ class Playback:
             add_note(error, f"Raised by {describe_item(self.position, item)}.")
 
     def holding_step(self, after: float) -> Step | None:
-        """Return the slowest step, if `after` seconds have passed and playback took most of them, or else None."""
+        """Return the slowest step, if `after` seconds have passed and playback took most of them, or else None.
+
+        Warnings and the cell's summary name its line as the one that holds the loop back.
+        """
         if self._run.ledger.kept:  # the workers have had less to do
             return None
         elapsed, steps = time.perf_counter() - self._started, dict(enumerate(self._plan.steps, 1))

@@ -48,6 +48,7 @@ class Saved:
         self.elements = sum(len(content) for _, content in self._contents if not _is_array(content))
 
     def restore(self, scope: MutableMapping[str, Any]) -> None:
+        """Put the variables and their contents back as they were, to undo the prologue's work for later items."""
         scope.update(self.variables)
         for obj, content in self._contents:
             if _is_array(obj):
@@ -63,12 +64,18 @@ class Saved:
 
 
 def unfitted(estimator: Any) -> Any:
-    """Return a new scikit-learn estimator with the same parameters, and no fit."""
+    """Return a new scikit-learn estimator with the same parameters, and no fit.
+
+    It is sent with an item, so that each iteration fits a copy of its own.
+    """
     return sys.modules["sklearn.base"].clone(estimator)
 
 
 def take_fit(estimator: Any, fitted: Any) -> None:
-    """Give `estimator`, in place, what its copy `fitted` has learnt. It keeps its own parameters."""
+    """Give `estimator`, in place, what its copy `fitted` has learnt. It keeps its own parameters.
+
+    The notebook's estimator then ends up fitted, as it would after a serial loop.
+    """
     copies = estimators.parts_of(fitted)
     for key, part in estimators.parts_of(estimator).items():
         if key in copies and isinstance(copies[key], type(part)):

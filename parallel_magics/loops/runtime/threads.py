@@ -24,6 +24,7 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
 
 
 def _same(value: Any) -> Any:
+    """Return a path unchanged. The generated code calls this where a worker process would report a file's write."""
     return value
 
 
@@ -44,6 +45,7 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
     passed = [each.id for each in arguments if mentions[each.id] == 1 and each.id not in program.plan.bound]
 
     def iterate(call: Attempt) -> Any:
+        """Run the workers' code for one item in this thread, and record its steps in `call.values`."""
         scope, values = scope_type(start), call.values
         record = [0], values, values.extend, None, do_nothing
         made = FunctionType(code, scope)(
@@ -60,7 +62,10 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
         return made
 
     def is_idle(call: Attempt) -> bool:
-        """Return whether the iteration reached no ordered statement, and ended too soon to have waited for anything."""
+        """Return whether the iteration reached no ordered statement, and ended too soon to have waited for anything.
+
+        Such an iteration has skipped its item and made no request, so it does not count against the `rate` limit.
+        """
         return bool(steps) and call.values[0] not in range(1, steps + 1) and call.ended - call.started < _IDLE_SECONDS
 
     return ThreadWork(
@@ -76,12 +81,13 @@ def iterations(program: Program, namespace: Variables, first: dict[str, Any], ha
 
 
 def variables_at(error: BaseException, program: Program) -> dict[str, Any]:
-    """Return the variables of the iteration that raised this error."""
+    """Return the variables of the iteration that raised this error, to leave them in the notebook as Python would."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return next((frame.f_globals for frame in frames if frame.f_code is program.worker), {})
 
 
 def _completed(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that returns a coroutine, and run that to its end on the kernel's event loop."""
     from parallel_magics.backends.threads import event_loop
 
     return event_loop.complete(function(*arguments))

@@ -56,11 +56,14 @@ class Link:
         return scratch[:size], fds
 
     def has_message(self) -> bool:
-        """Return whether `receive` would return at once."""
+        """Return whether `receive` would return at once, so that a busy process can check its mail without waiting."""
         return self.peek()
 
     def peek(self) -> bool:
-        """Return whether `receive` would return at once. If not, first yield the CPU to other processes."""
+        """Return whether `receive` would return at once. If not, first yield the CPU to other processes.
+
+        A worker calls this in a tight loop when it expects its next chunk at once.
+        """
         try:
             self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -82,7 +85,10 @@ class Link:
         loop.add_writer(self, callback) if callback else loop.remove_writer(self)
 
     def hang_up(self) -> None:
-        """Shut the connection down for every thread and process that holds either end."""
+        """Shut the connection down for every thread and process that holds either end.
+
+        Unlike `close`, this wakes a thread that is waiting to receive, so that it can end.
+        """
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

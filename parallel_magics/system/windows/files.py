@@ -39,6 +39,7 @@ def open_private(path: str, flags: int) -> int:
 
 
 def path_of(fd: int) -> str:
+    """Return an open file's present path, or "" if it has none, so that a worker can open the same file."""
     path = ctypes.create_unicode_buffer(1 << 15)
     with suppress(OSError):
         api.call("GetFinalPathNameByHandleW", api.Handle(api.handle_of(fd)), path, len(path), 0)
@@ -46,17 +47,20 @@ def path_of(fd: int) -> str:
 
 
 def is_own(facts: os.stat_result) -> bool:
-    """Return True, since `stat` gives no owner on Windows. The folders that we use are in the user's profile."""
+    """Return whether the user owns a file, as a board must be before it is trusted.
+
+    This is always True, since `stat` gives no owner on Windows. The folders that we use are in the user's profile.
+    """
     return True
 
 
 def descriptor_from(handle: int) -> int:
-    """Return a new descriptor for a copy of the handle."""
+    """Return a new descriptor for a copy of the handle, since a link carries only descriptors."""
     return api.descriptor_for(api.duplicate(handle))
 
 
 def handle_from(fd: int) -> int:
-    """Convert a descriptor to a handle, and close the descriptor."""
+    """Convert a descriptor that came over a link to the handle that Windows' calls need, and close the descriptor."""
     try:
         return api.duplicate(api.handle_of(fd))
     finally:
@@ -88,6 +92,7 @@ def map_private(fd: int) -> memoryview:
 
 
 def map_shared(fd: int, size: int, offset: int = 0) -> memoryview:
+    """Map part of a file so that other processes see each write, as a worker's page needs."""
     return memoryview(mmap.mmap(fd, size, offset=offset))
 
 
@@ -110,6 +115,7 @@ class Mailbox:
         return mail
 
     def wake(self) -> None:
+        """Make `collect` return early, from another thread, so that its caller can do other work."""
         self._woken.set()
 
 

@@ -12,6 +12,7 @@ _device_at_start = 0
 
 
 def has_started() -> bool:
+    """Return whether this process has started CUDA, after which its items may have done work on a GPU."""
     is_initialized = module_dict(sys.modules.get("torch.cuda")).get("is_initialized")  # torch may be half imported
     return bool(is_initialized and is_initialized())
 
@@ -22,7 +23,10 @@ def _is_usable() -> bool:
 
 
 def current_device() -> int:
-    """Return the number of the current GPU or, before CUDA starts, of the one that will be current."""
+    """Return the number of the current GPU or, before CUDA starts, of the one that will be current.
+
+    It is one of the kernel's settings that workers follow, by `set_device`.
+    """
     return int(sys.modules["torch.cuda"].current_device()) if _is_usable() else _device_at_start
 
 
@@ -42,7 +46,10 @@ def free_cache() -> None:
 
 
 def save_generators() -> Any:
-    """Return the state of the GPU generators. Before CUDA starts, that is the seeding that torch has deferred."""
+    """Return the state of the GPU generators. Before CUDA starts, that is the seeding that torch has deferred.
+
+    The kernel saves it before it seeds them for a job's items, and gives it to `restore_generators` afterwards.
+    """
     torch = sys.modules["torch"]
     if _is_usable():
         return [each.get_state() for each in torch.cuda.default_generators]
@@ -50,6 +57,7 @@ def save_generators() -> Any:
 
 
 def restore_generators(saved: Any) -> None:
+    """Put back the state that `save_generators` returned."""
     cuda = sys.modules["torch.cuda"]
     if type(saved) is list:
         for generator, state in zip(cuda.default_generators, saved, strict=True):

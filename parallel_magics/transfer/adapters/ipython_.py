@@ -29,11 +29,12 @@ def _lines(file: str) -> list[str] | None:
 
 
 def cell_source(file: str) -> str | None:
+    """Return the source of the cell with this file name, which is on no disk, or None if it is not a cell."""
     return None if (lines := _lines(file)) is None else "".join(lines)
 
 
 def cells() -> Iterator[tuple[str, list[str]]]:
-    """Yield the file name and the lines of each cell."""
+    """Yield the file name and the lines of each cell, to search the user's code or to show it in other processes."""
     return ((file, lines) for file in list(linecache.cache) if (lines := _lines(file)) is not None)
 
 

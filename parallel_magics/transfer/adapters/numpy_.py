@@ -22,7 +22,7 @@ from parallel_magics.transfer.segment import LARGE
 
 
 def _raw(array: Any) -> Any:
-    """Return the elements as flat bytes, in memory order if they are contiguous."""
+    """Return the elements as flat bytes, to send or to checksum, in memory order if they are contiguous."""
     import numpy as np
 
     return np.asarray(array).ravel("A").view("u1")
@@ -94,7 +94,7 @@ def _view(base: Any, shape: tuple[int, ...], dtype: Any, start: int, strides: tu
 
 
 def bounds(array: Any) -> tuple[int, int]:
-    """Return the address and size of the memory that the elements span."""
+    """Return the address and size of the memory that the elements span, to look for overlaps and for writes."""
     low = high = array.__array_interface__["data"][0]
     for length, stride in zip(array.shape, array.strides, strict=True):
         low, high = low + min(0, (length - 1) * stride), high + max(0, (length - 1) * stride)
@@ -105,6 +105,7 @@ def holdings(array: Any) -> tuple[tuple[int, int, int] | None, list[Any]]:
     """Return the memory that an array keeps alive, and the objects that it holds, without running a subclass's code.
 
     The memory is given as its address, its size, and the size of this view of it. It is None for a mapped file.
+    `%memory` uses it to count each block once, however many views it has.
     """
     ndarray = sys.modules["numpy"].ndarray
     root = array
@@ -118,7 +119,10 @@ def holdings(array: Any) -> tuple[tuple[int, int, int] | None, list[Any]]:
 
 
 def owner_of(obj: Any) -> Any:
-    """Return the array that a view is ultimately a view of. Return any other object itself."""
+    """Return the array that a view is ultimately a view of. Return any other object itself.
+
+    The kernel caches a large buffer for the next job only as long as this owner lives.
+    """
     arrays = loaded("numpy", "ndarray")
     while isinstance(obj, arrays) and isinstance(obj.base, arrays):
         obj = obj.base
@@ -126,7 +130,10 @@ def owner_of(obj: Any) -> Any:
 
 
 def mapped_root(array: Any) -> Any:
-    """Return the `np.memmap` that maps the file behind an array, or None if there is none."""
+    """Return the `np.memmap` that maps the file behind an array, or None if there is none.
+
+    Such an array is sent and digested by its file, without being read.
+    """
     while hasattr(array.base, "base"):
         array = array.base
     return array if isinstance(array.base, mmap.mmap) and getattr(array, "filename", None) else None
@@ -154,6 +161,7 @@ def reduce_memmap(array: Any, writes_through: bool = False) -> Recipe | None:
 
 
 def _reopen_memmap(path: str, offset: int, size: int, layout: tuple[Any, ...], mode: Any) -> Any:
+    """Rebuild an array that `reduce_memmap` sent, by mapping the same part of its file."""
     import numpy as np
 
     root = np.memmap(path, "u1", mode, offset, (size,))
@@ -180,7 +188,10 @@ def mark(array: Any) -> object:
 
 
 def mark_of_small(arrays: list[Any]) -> object:
-    """Return a value that changes when any of the arrays does, or None if one is large or holds objects."""
+    """Return a value that changes when any of the arrays does, or None if one is large or holds objects.
+
+    It checks all the arrays of a large container at once, which is quicker than a `mark` for each.
+    """
     dtypes = list(map(attrgetter("dtype"), arrays))
     if max(map(attrgetter("nbytes"), arrays)) >= LARGE or any(each.kind not in "biufcmMSU" for each in set(dtypes)):
         return None
@@ -189,14 +200,20 @@ def mark_of_small(arrays: list[Any]) -> object:
 
 
 def overwrite(array: Any, new: Any) -> None:
-    """Give `array` the shape and contents of `new` in place, so that every reference to it sees them."""
+    """Give `array` the shape and contents of `new` in place, so that every reference to it sees them.
+
+    This repeats on the notebook's array a change that was made to a copy of it.
+    """
     if array.shape != new.shape:
         array.resize(new.shape, refcheck=False)
     array[...] = new
 
 
 def overlap(first: Any, second: Any) -> bool:
-    """Return whether two arrays share memory. Return True if that is too costly to work out."""
+    """Return whether two arrays share memory. Return True if that is too costly to work out.
+
+    If they do, a write through one of them may change what the other holds.
+    """
     import numpy as np
 
     try:
@@ -224,7 +241,7 @@ def _can_read_twister() -> bool:
 
 
 def bit_generator(source: Any) -> Any:
-    """Return the bit generator of a `Generator` or a `RandomState`."""
+    """Return the bit generator of a `Generator` or a `RandomState`, to read its state or draw its raw words."""
     return source._bit_generator
 
 

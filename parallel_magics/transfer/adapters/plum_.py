@@ -6,7 +6,10 @@ from parallel_magics.transfer.recipes import Recipe, with_state
 
 
 def implementations(function: Any) -> list[Any]:
-    """Return the registered methods, without resolving the pending ones."""
+    """Return the registered methods, without resolving the pending ones.
+
+    If the notebook has defined one of them, it has patched the library, and workers need that patch too.
+    """
     return [entry[0] for entry in (*function._resolved, *function._pending)]
 
 
@@ -20,6 +23,7 @@ def reduce_function(function: Any) -> Recipe:
 
 
 def _register(function: Any, entries: tuple[tuple[Any, ...], ...]) -> None:
+    """Register in the receiver the methods that `reduce_function` has sent."""
     from plum import Signature
 
     for method, types, varargs, precedence in entries:

@@ -122,6 +122,7 @@ def reduce_method(method: types.MethodType) -> Recipe | None:
 
 
 def _bind(owner: object, function: Any) -> types.MethodType:
+    """Rebuild a bound method that `reduce_method` sent."""
     return types.MethodType(function, owner)
 
 
@@ -161,11 +162,13 @@ def reduce_single_dispatch(function: Any) -> Recipe:
 
 
 def _register(function: Any, registry: tuple[tuple[type, Any], ...]) -> None:
+    """Register in the receiver the implementations that `reduce_single_dispatch` has sent."""
     for cls, implementation in registry:
         function.register(cls, implementation)
 
 
 def reduce_type_variable(variable: Any) -> Recipe | None:
+    """Send a type variable that the receiver cannot import, such as the notebook's, as a new one like it."""
     if getattr(sys.modules.get(variable.__module__), variable.__name__, None) is variable and (
         is_importable_module(variable.__module__)
     ):
@@ -177,6 +180,7 @@ def reduce_type_variable(variable: Any) -> Recipe | None:
 
 
 def reduce_type_alias(alias: Any) -> Recipe | None:
+    """Send the alias of a `type` statement by its value, unless the receiver can import it."""
     if is_importable_module(alias.__module__):
         return None
     cls: Any = type(alias)
@@ -212,11 +216,13 @@ def reduce_weak_mapping(mapping: Any) -> Recipe:
 
 
 def reduce_dict_view(view: Any) -> Recipe:
+    """Send a dict's `keys()`, `values()` or `items()` as the same view of a copy of the dict."""
     method = type(view).__name__.rpartition("_")[2]
     return _call_method, (call(dict, tuple(view.mapping.items())), method)
 
 
 def _call_method(owner: object, name: str) -> Any:
+    """Rebuild a view that `reduce_dict_view` sent, by calling `keys`, `values` or `items` on the copy."""
     return getattr(owner, name)()
 
 
@@ -225,6 +231,7 @@ def reduce_mapping_proxy(proxy: Any) -> Recipe:
 
 
 def _read_only(mapping: dict[Any, Any]) -> Any:
+    """Rebuild a mapping proxy. Recipes name this function, because pickle cannot find that type by name."""
     return types.MappingProxyType(mapping)
 
 
@@ -235,6 +242,7 @@ def reduce_memoryview(view: memoryview) -> Recipe | None:
 
 
 def reduce_environment(environ: object) -> Recipe:
+    """Send `os.environ` as the receiver's own, since a copy would not be tied to its process."""
     return attribute_of("os", "environ" if environ is os.environ else "environb")
 
 
@@ -248,6 +256,7 @@ def reduce_lock(lock: object) -> Recipe:
 
 
 def _lock(kind: str) -> Any:
+    """Make the new lock for `reduce_lock` in the receiver."""
     return _thread.RLock() if kind == "RLock" else _thread.allocate_lock()
 
 
@@ -258,6 +267,7 @@ def reduce_property(descriptor: property) -> Recipe:
 
 
 def _make_property(cls: type[property], *parts: Any) -> property:
+    """Rebuild a property that `reduce_property` sent, without running a subclass's own constructor."""
     descriptor = property.__new__(cls)
     property.__init__(descriptor, *parts)
     return descriptor

@@ -18,6 +18,7 @@ def removes_files(cls: type) -> bool:
 
 
 def _words_in(cls: type, method: str) -> frozenset[str]:
+    """Return the names that a method's code mentions, among which `removes_files` looks for calls that remove."""
     function = next((vars(base)[method] for base in cls.__mro__ if method in vars(base)), None)
     return names_in(function.__code__).mentioned if isinstance(function, FunctionType) else frozenset()
 

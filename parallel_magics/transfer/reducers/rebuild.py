@@ -60,6 +60,7 @@ def cell() -> CellType:
 
 
 def module(name: str) -> ModuleType:
+    """Make an empty module in place of one that cannot be imported. Its attributes are filled in afterwards."""
     return ModuleType(name)
 
 
@@ -118,4 +119,5 @@ def enum_member(cls: Any, name: str, mixin: Any, arguments: tuple[Any, ...]) -> 
 
 
 def update_dict(target: object, attributes: Pairs) -> None:
+    """Fill in a rebuilt object's attributes directly, without running any `__setattr__`."""
     vars(target).update(attributes)

@@ -25,7 +25,7 @@ class Withheld:
         return Withheld, (self._why,)
 
     def refuse(self) -> NoReturn:
-        """Raise the error that says why the original could not be sent."""
+        """Raise the error that says why the original could not be sent. The pickler calls this on meeting one."""
         raise CannotSend(self._why)
 
 
@@ -42,7 +42,7 @@ for _name in _OPERATIONS.split():
 
 
 def forget_touches() -> None:
-    """Clear the record of `Withheld` objects that have been used."""
+    """Clear the record of used `Withheld` objects before a block, so that it is not blamed for earlier uses."""
     _touched.clear()
 
 

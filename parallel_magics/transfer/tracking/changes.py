@@ -79,10 +79,11 @@ class Watch:
         return self
 
     def objects(self) -> Iterator[Any]:
+        """Yield the watched objects. Some callers make a watch only to list all that a value holds."""
         return (entry[0] for entry in self.entries.values())
 
     def labels(self) -> dict[int, Any]:
-        """Return the label of each object's root, by the object's id."""
+        """Return the label of each object's root, by the object's id, such as which item holds that object."""
         return {key: entry[3] for key, entry in self.entries.items()}
 
     def changed(self) -> list[tuple[Any, object]]:
@@ -90,7 +91,10 @@ class Watch:
         return [(obj, label) for obj, label, _ in self._compare()]
 
     def changed_parts(self) -> list[tuple[Any, object, list[str | None]]]:
-        """Like `changed`, but also list each object's changed attributes, with None for a change to its content."""
+        """Like `changed`, but also list each object's changed attributes, with None for a change to its content.
+
+        A worker reports these, so that the next run can record the edits to just those parts.
+        """
         found = []
         for obj, label, before in self._compare():
             (old_content, old), (content, new) = _divide(before), _divide(now := self.entries[id(obj)][2])
@@ -111,7 +115,8 @@ class Watch:
     def changed_so_far(self) -> tuple[dict[int, ObjectState], dict[int, tuple[Any, ObjectState]]]:
         """Return the earlier state of each changed object, and every object with its current state, both by id.
 
-        The snapshot is not updated, so a later call reports these changes again.
+        The snapshot is not updated, so a later call reports these changes again. A dedicated process works out from
+        them the edits to send to the kernel, and may do so several times.
         """
         earlier = dict(self.entries)
         try:
@@ -191,7 +196,10 @@ def apply_delta(obj: Any, content: Any, attributes: dict[str, Any] | None) -> No
 
 
 def same_content(first: object, second: object) -> bool:
-    """Return whether both objects pickle to the same bytes. Equal objects do not always do so."""
+    """Return whether both objects pickle to the same bytes. Equal objects do not always do so.
+
+    It serves to tell whether a value has changed where `==` may be missing, or may give an array.
+    """
     try:
         return type(first) is type(second) and pickle.dumps(first, 5) == pickle.dumps(second, 5)
     except Exception:

@@ -44,7 +44,10 @@ class Slot(NamedTuple):
 
 
 def can_be_hidden(value: object) -> bool:
-    """Return whether a stand-in can replace the value. It cannot intercept `is`, by which some values are tested."""
+    """Return whether a stand-in can replace the value. It cannot intercept `is`, by which some values are tested.
+
+    In a worker, the stand-in shows whether an item uses the variable's old value, which an earlier item may change.
+    """
     by_identity = (bool, enum.Enum, type, FunctionType, ModuleType)
     has_no_equality = type(value) is object or (is_users(type(value)) and type(value).__eq__ is object.__eq__)
     return not (value is None or isinstance(value, by_identity) or has_no_equality)

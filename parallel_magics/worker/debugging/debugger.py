@@ -30,6 +30,7 @@ class _Held(NamedTuple):
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
+    """Return whether main or GPU memory has run out, in which case no frames are kept, since they hold memory."""
     return isinstance(error, MemoryError) or any("out of memory" in each for each in error.args if type(each) is str)
 
 
@@ -77,7 +78,7 @@ class Debugger:
             sys.modules["torch.cuda"].empty_cache()
 
     def let_go(self) -> None:
-        """Release the frames of all failures."""
+        """Release the frames of all failures, when the next job begins or memory has run out."""
         self._held.clear()
 
     def post_mortem(self, failure: FailureId) -> None:

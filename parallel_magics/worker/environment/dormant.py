@@ -49,7 +49,10 @@ def _wake(count: int) -> list[str]:
 
 
 def position_of(name: str) -> int | None:
-    """Return the index of the batch that hides this module, or None if it is not hidden."""
+    """Return the index of the batch that hides this module, or None if it is not hidden.
+
+    The import hook asks this to decide whether a `Waker` should load the module.
+    """
     return next((position for position, batch in enumerate(_batches) if name in batch), None)
 
 

@@ -179,6 +179,7 @@ class Capture:
 
     @property
     def has_events(self) -> bool:
+        """Whether output is waiting to be sent, which needs a full report and not a brief one."""
         return bool(self._events)
 
     def take(self) -> list[OutputEvent]:

@@ -32,7 +32,10 @@ def tell_of(path: Any) -> Any:
 
 
 def _may_exist(caller: FrameType) -> bool:
-    """Return whether a folder is being made by a library call with `exist_ok=True`."""
+    """Return whether a folder is being made by a library call with `exist_ok=True`.
+
+    Such a call does no harm if another item, or another try of this one, has made the folder already.
+    """
     return is_library_file(caller.f_code.co_filename) and bool(caller.f_locals.get("exist_ok"))
 
 

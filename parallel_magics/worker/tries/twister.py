@@ -38,7 +38,8 @@ def _polynomial(power: int) -> int:
 def jumped(key: Any, states: int) -> Any:
     """Return the state array `key` as it will be `states` twists later.
 
-    The low bits of the first word are wrong, but the next twist ignores them.
+    The low bits of the first word are wrong, but the next twist ignores them. A worker uses it to skip the random draws
+    of the items that other workers run.
     """
     import numpy as np
 
