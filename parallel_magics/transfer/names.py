@@ -22,6 +22,7 @@ _STORES_INTO = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _FIELDS = {  # by instruction: the field of `Names` that gets its argument
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "read"),
     **dict.fromkeys(("STORE_GLOBAL", "DELETE_GLOBAL"), "written"),
+    "STORE_DEREF": "written_cells",
     "IMPORT_NAME": "imported",
     "STORE_ATTR": "stored_attributes",
 }
@@ -42,6 +43,7 @@ class Names(NamedTuple):
     # Variables on which it calls a method and discards the result: `df` for the statement `df.drop(k, inplace=True)`.
     called_for_effect: frozenset[str] = frozenset()
     methods_for_effect: frozenset[str] = frozenset()  # those methods, unless they are called on `self`
+    written_cells: frozenset[str] = frozenset()  # the variables of closures that it assigns, as with `nonlocal`
     rereads_yielded: bool = False  # it uses a variable again after yielding it, and before assigning it
     changes_own: bool = False  # it assigns an item or attribute of `self`, or adds to one of its attributes
 

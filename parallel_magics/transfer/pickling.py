@@ -225,7 +225,7 @@ class _Pickler(pickle.Pickler):
         """Return the recipe for a function, or None if it is pickled by name."""
         if function.__code__ in self.how.late_bound:
             self.last = function
-            raise Refused("a lambda that shares a variable with the comprehension's other items", _BIND_IT)
+            raise Refused("a lambda that shares a variable with its comprehension or function", _BIND_IT)
         if "registry" in vars(function) and hasattr(function, "dispatch") and not is_importable(function):
             return reduce_single_dispatch(function)
         return self.definitions.function(function)

@@ -119,10 +119,10 @@ class _Intentions:
         if self._count != len(self._objects):
             self._count = len(self._objects)
             codes = [each.__code__ for each in self._objects if type(each) is FunctionType]
-            for names in map(names_in, codes + [each for each in self._roots.values() if type(each) is CodeType]):
-                self._methods |= names.methods_for_effect
-                self._assigned |= names.stored_attributes
-        is_assigned = any(hasattr(getattr(type(obj), name, None), "__set__") for name in self._assigned)
+            for code in codes + [each for each in self._roots.values() if type(each) is CodeType]:
+                self._methods |= names_in(code).methods_for_effect
+                self._assigned.update(() if code.co_varnames[:1] == ("self",) else names_in(code).stored_attributes)
+        is_assigned = any(getattr(getattr(type(obj), name, None), "fset", None) for name in self._assigned)
         return is_assigned or any(hasattr(type(obj), name) for name in self._methods)
 
 

@@ -61,6 +61,10 @@ CASES = {
         "import numpy as np\ntable = np.ones(8, [('a', 'i8')])\ndef step(row): row['a'] += work(3) + table['a'].sum()",
         "for row in table:\n    step(row)\nout = table.tolist()",
     ),
+    "a row that comes back as a view": (
+        "import numpy as np\ntable = np.zeros(8, [('a', 'i8')])",
+        "for n in range(8):\n    row = table[n]\n    work(n)\nrow['a'] = 3\nout = table.tolist()",
+    ),
     "eval as a key": ("def order(z): return sorted(['z', '-z'], key=eval)", "out = order(3)"),
     "a function whose code is saved": (
         "import marshal\ndef squares(n): return [k * k for k in range(n)]",
@@ -90,6 +94,17 @@ CHANGES = {
         "x.toxml()",
     ),
     "what a pickle leaves out": (f"{JOB}items = [Job() for _ in range(8)]", "x.fit(work(3))", "vars(x)"),
+    "an attribute that is deleted": (
+        f"{JOB}items = [Job() for _ in range(8)]",
+        "work(3); vars(x).pop('tries', 0)",
+        "vars(x)",
+    ),
+    "what a pickle makes again": (
+        f"{JOB}    def __setstate__(self, state): vars(self).update(state, model=state['tries'])\n"
+        "    def retry(self, n): self.tries = self.model = n\nitems = [Job() for _ in range(8)]",
+        "x.retry(work(3))",
+        "vars(x)",
+    ),
     "beside what a pickle leaves out": (
         f"{JOB}items = [Job() for _ in range(8)]\nfor each in items: each.fit('old')",
         "x.tries = work(3)",

@@ -123,7 +123,7 @@ class Feed:
         lists, self._paused = self._paused, []
         if all(len(now) == len(then) and all(map(operator.is_, now, then)) for now, then in lists):
             return False
-        self.reader.iterator = sources.over_copies(self.reader.iterator, {id(now): then for now, then in lists})
+        self.reader.switch_to(sources.over_copies(self.reader.iterator, {id(now): then for now, then in lists}))
         return True
 
     def release(self) -> None:

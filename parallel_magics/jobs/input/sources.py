@@ -148,3 +148,14 @@ def without_bar(iterable: Any, bars: list[Any]) -> Any:
         bars.append(iterable)
         return iterable.iterable
     return iterable
+
+
+def once(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Return an iterator over the same items that may be read in several stretches, as a `for` loop reads it in one.
+
+    A hand-written iterator often starts again in `__iter__`, or after its end. So only its `__next__` is called, and
+    never once it has ended.
+    """
+    if type(iterator) is GeneratorType or is_stored(iterator):
+        return iterator
+    return itertools.chain(map(next, itertools.repeat(iterator)))

@@ -12,11 +12,11 @@ from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import UNKNOWN, Facts, is_dataframe
-from parallel_magics.loops.analysis.usage import CURRENT_AXES, callee, remembered, usage, walk
+from parallel_magics.loops.analysis.usage import CURRENT_AXES, callee, calls_in, remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.attributes import CONTAINERS
 from parallel_magics.transfer.callees import changes_itself
-from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.names import EVALUATORS, names_in, words
 from parallel_magics.transfer.origin import code_of, is_users
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
 from parallel_magics.transfer.tracking.state import has_identity
@@ -36,6 +36,9 @@ class Uses:
         self.skipped: set[str] = set()  # containers that the loop fills; they may be huge, and hold no code
         # The variables read by functions that the loop defines.
         self._later: defaultdict[str, set[str]] = defaultdict(set)
+        for call in (each for each in calls_in(*body) if callee(each) in EVALUATORS):  # as in `frame.query(text)`
+            for name in usage(*call.args).reads:
+                self._later[name].update(words(text) if isinstance(text := facts.value(name), str) else ())
         for node in walk(*body):
             if isinstance(node, ast.Assign | ast.NamedExpr | ast.FunctionDef | ast.ClassDef):
                 found = usage(node)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import math
 import operator
 import sys
@@ -33,6 +34,7 @@ from parallel_magics.transfer.kinds import is_value_type
 from parallel_magics.transfer.origin import is_users, own_file
 
 _LONGEST_PATH = 6
+_USE_EXCEPTION = frozenset({"exception", "exc_info", "print_exc", "format_exc", "showtraceback"})
 _SCOPES = (*COMPREHENSIONS, *DEFINITIONS)
 
 
@@ -181,6 +183,9 @@ class Effects:
         name, effects, sources = callee(call), self.of(call), list(call.args)
         if isinstance(call.func, ast.Attribute) and not isinstance(self.values_of(call.func.value)[0], ModuleType):
             sources = [call.func.value]
+        if name in ("dict", "SimpleNamespace") and call.keywords:
+            held = [ref for each in call.keywords for ref in (self._refs if each.arg else self._elements)(each.value)]
+            return [ref.wrapped() for ref in (*held, *(ref for each in call.args for ref in self._elements(each)))]
         if Effect.GIVES_VIEW in effects:
             return self._refs(sources[0]) if sources else []
         if name == "copy" and sources and not all(isinstance(o, list | dict) for o in self.values_of(sources[0])):
@@ -198,6 +203,13 @@ class Effects:
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
                     self._assign(target, value, self._refs(value))
+            case ast.AugAssign(target=target, value=value):
+                self._keep(
+                    target,
+                    self._elements(value)
+                    if isinstance(value, (ast.List, ast.Tuple, ast.Dict, *COMPREHENSIONS))
+                    else [],
+                )
             case ast.NamedExpr(target=target, value=value):
                 self._assign(target, value, self._refs(value))
             case ast.For(target=target, iter=source) | ast.comprehension(target=target, iter=source):
@@ -207,7 +219,7 @@ class Effects:
             case ast.Call(ast.Attribute(receiver, method)) if Effect.CHANGES_RECEIVER in calls.of_name(method):
                 spread = Effect.CONSUMES in calls.of_name(method)
                 kept = [ref for part in node.args for ref in (self._elements(part) if spread else self._refs(part))]
-                self._keep(receiver, kept)
+                self._keep(receiver, kept + [ref for each in node.keywords for ref in self._refs(each.value)])
 
     def _assign(self, target: ast.expr, value: ast.expr | None, refs: list[Ref]) -> None:
         """Record that an assignment's target may now hold the objects of `refs`."""
@@ -345,6 +357,22 @@ class Effects:
             return self.is_pure_call(call)
         hides_more = any(is_users(type(obj)) or is_estimator(obj) for obj in self._receivers(call.func))
         return not hides_more and all(Effect.CHANGES_RECEIVER in each for each in self._of_each(call))
+
+    def may_use_exception(self, statement: ast.stmt) -> bool:
+        """Return whether the statement may need the exception that is being handled, which only its process has."""
+        nodes = walk(statement)
+        words = {getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "arg", "") for node in nodes}
+        words |= self._facts.called_by([statement]).words
+        return not _USE_EXCEPTION.isdisjoint(words) or any(isinstance(node, ast.Raise) for node in nodes)
+
+    @functools.cached_property
+    def has_generators(self) -> bool:
+        """Whether the loop may call a generator function of the user's, which may change what it has yielded."""
+        return any(map(inspect.isgeneratorfunction, self._facts.callees.functions))
+
+    def mentions(self, word: str) -> bool:
+        """Return whether the loop, or a function that it may call, uses this name."""
+        return word in self._facts.callees.words
 
     def is_users_call(self, call: ast.Call) -> bool:
         """Return whether the call may run the user's code, which might change anything that it is given."""

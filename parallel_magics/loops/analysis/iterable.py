@@ -81,7 +81,7 @@ def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tupl
     arguments, parts = getattr(source, "args", []), getattr(target, "elts", [])
     if name == "tqdm" and arguments:
         yield from _own_keys(target, arguments[0], facts)
-    elif name in ("enumerate", "zip") and parts:
+    elif name in ("enumerate", "zip") and parts and arguments:
         sources = arguments[:1] if name == "enumerate" else arguments
         counts = (
             len(arguments) == 1 and not getattr(source, "keywords", [])

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import closing, contextmanager
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.backends.checks.lessons import Lessons
@@ -45,6 +45,8 @@ from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions, flags_as_keywords
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.kinds import all_flat, loaded
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook is switched off
 _SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
@@ -133,6 +135,16 @@ class CandidateLoop(Inert):
         """
         return self.returns.pop(threading.get_ident(), None)
 
+    def suits(self, reader: Any) -> bool:
+        """Return whether values may be computed ahead of `reader`, which by its name takes all and changes nothing.
+
+        A function of the user's may have the same name. NumPy's functions tell a generator from other iterators.
+        """
+        owner = reader.__func__ if type(reader) is MethodType else reader
+        if type(owner) is FunctionType or isinstance(owner, type):
+            return not is_users(owner)
+        return str(getattr(reader, "__module__", "")) != "numpy" or reader.__name__ == "fromiter"
+
     def gather(self, iterable: Iterable[Any], plainly: Callable[[Iterable[Any]], Any]) -> Any:
         """Return the result of a list, set or dict comprehension, part of which workers may compute."""
         is_set = isinstance(self.form.node, ast.SetComp)
@@ -172,6 +184,8 @@ class CandidateLoop(Inert):
         frame = sys._getframe(1)
 
         def mapped(function: Any, *iterables: Iterable[Any]) -> Any:
+            if function is next:  # its `StopIteration` must end the whole map
+                return map(function, *iterables)
             if len(iterables) == 1:
                 return self.values(iterables[0], functools.partial(map, function), frame, bounds, function)
             items, plainly = zip(*iterables, strict=False), functools.partial(itertools.starmap, function)
@@ -301,7 +315,7 @@ class CandidateLoop(Inert):
         if self.is_explicit or self.is_known_slow:
             return True
         if self.owner.options.job.seed is not None and self._may_draw is None:
-            self._may_draw = may_draw([self.form.node], Facts(frame.f_globals, own=dict(frame.f_locals)))
+            self._may_draw = may_draw([self.form.node], Facts(frame.f_globals, own=cpython.locals_of(frame)))
         return bool(self._may_draw)
 
     def _stretches(
@@ -349,7 +363,8 @@ class CandidateLoop(Inert):
     ) -> Generator[_Stretch, None, None]:
         """Yield batches of items for the kernel and time them, until the remaining items are worth a job."""
         jobs, eager = self.owner.jobs, self._is_eager(frame)
-        for first in iterator if sources.is_stored(iterator) else warm_up.timed(iterator):
+        items = sources.once(iterator)
+        for first in items if sources.is_stored(iterator) else warm_up.timed(items):
             left = None if total is None else max(1, total - warm_up.done)
             is_worth = eager or (warm_up.is_worth_a_job(left, first) and self.has_workers(warm_up, left))
             if is_worth and _are_long_enough(bounds, total):
@@ -364,16 +379,16 @@ class CandidateLoop(Inert):
                         return
             if warm_up.is_hopeless or self.why or (self.costs.has_large_results and warm_up.done > 64):
                 yield _Stretch(False, (first,))
-                yield _Stretch(False, iterator)
+                yield _Stretch(False, items)
                 return
             count, started = warm_up.next_stretch(left), time.perf_counter()
             with self._head_start(iterator, iterable, frame, function, warm_up, bounds) as head_start:
-                yield _Stretch(False, itertools.chain((first,), itertools.islice(iterator, count - 1)))
+                yield _Stretch(False, itertools.chain((first,), itertools.islice(items, count - 1)))
                 self.note(warm_up, min(count, left or count), seconds := time.perf_counter() - started)
                 self.costs.weigh_results(seconds, returning)
                 job = head_start and head_start.take_over()
             if job:
-                deque(iterator, maxlen=0)  # the job reads a second iterator over the same items
+                deque(items, maxlen=0)  # the job reads a second iterator over the same items
                 yield _Stretch(False, (yield from self._drive(job, warm_up)))
                 return
 
@@ -467,11 +482,12 @@ class CandidateLoop(Inert):
             self.returns[threading.get_ident()] = result
         if loop.setback and loop.setback.is_about_speed and self.is_explicit:
             self.is_explicit = False  # later calls start in the kernel
-        elif loop.setback and not self.is_explicit:
+        elif loop.setback and not self.is_explicit and job.ledger.position + 1 != loop.feed.total:  # not only the last
             self.decline(loop.setback, variables)
         elif (count := job.ledger.position - warm_up.done) and not loop.setback:
             owner.jobs += 1
             self.costs.note_job(count, loop.item_seconds or warm_up.each, time.perf_counter() - started)
+        variables.cells.clear()  # the last job must not keep the function's objects alive
         return consumer.left
 
     def _prepare(self, loop: Loop, warm_up: WarmUp, waits: bool) -> bool:
@@ -535,6 +551,9 @@ class CandidateLoop(Inert):
                 return
             if is_inside and plan.cost:
                 raise UnsafeLoop(foresight.why_ordered(plan).why)
+            for each in facts.callees.functions:
+                if shared := names_in(code := code_of(each)).written_cells & {*code.co_freevars} & variables.outer:
+                    raise UnsafeLoop(f"It uses `{min(shared)}`, which `{each.__name__}` assigns with `nonlocal`.")
             for name in sorted(variables.of_module):
                 is_changed = variables.names.get(name, name) in plan.carried.keys() | plan.bound
                 if is_changed and any(name in each.__code__.co_names for each in facts.callees.functions):

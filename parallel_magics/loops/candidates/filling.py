@@ -11,6 +11,7 @@ from parallel_magics.loops.analysis.iterable import Reach
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime.program import Program
+from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
 
@@ -19,7 +20,7 @@ class Filled:
     """The container that a generator's values go into, such as the set `seen` in `seen.update(...)`."""
 
     def __init__(self, receiver: ast.expr, frame: FrameType) -> None:
-        self._text, scopes = ast.unparse(receiver), (frame.f_globals, frame.f_locals)
+        self._text, scopes = ast.unparse(receiver), (frame.f_globals, cpython.locals_of(frame))
         values = {name: scope[name] for scope in scopes for name in usage(receiver).reads if name in scope}
         found = Effects([], Facts(values), (), ()).values_of(receiver)
         self._is_known = any(each is not UNKNOWN for each in found)

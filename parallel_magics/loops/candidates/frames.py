@@ -24,10 +24,11 @@ class FrameVariables(Variables):
         super().__init__(namespace := home if home.get("__name__") == "__main__" else vars(sys.modules["__main__"]))
         in_function = code.co_flags & inspect.CO_OPTIMIZED
         self.local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars} & set(used) if in_function else set()
+        self.outer = self.local.intersection(code.co_freevars)  # those of the functions around this one
         self.of_module: set[str] = set()
         if home is not namespace:
             self.of_module = {n for n in used if n not in self.local and (n in home or n in namespace or n in assigned)}
-        own, suffix = frame.f_locals if self.local else {}, "".join(filter(str.isalnum, code.co_name))
+        own, suffix = cpython.locals_of(frame) if self.local else {}, "".join(filter(str.isalnum, code.co_name))
         self.names: dict[str, str] = {}  # the new name of each renamed variable
         for name in sorted(self.local | self.of_module):
             other = name

@@ -31,6 +31,8 @@ def rewritten(code: CodeType, filename: str, lists: bool = False) -> Rewritten |
 
     With `lists`, a generator function is changed to return at once all that it would have yielded.
     """
+    if "locals" in code.co_names:  # it would see our variables, and we would change the dict that it gets
+        return None
     if not (source := source_of(code, filename)) or isinstance(source.node, ast.AsyncFunctionDef):
         return None
     forms: list[LoopSyntax] = []

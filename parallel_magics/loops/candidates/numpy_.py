@@ -52,9 +52,8 @@ def watch(candidates: CandidateSource, numpy: Any) -> None:
 
     @functools.wraps(call)
     def call_vectorized(own: Any, /, *arrays: Any, **keywords: Any) -> Any:
-        size = max(
-            (getattr(each, "size", 1) if not isinstance(each, list) else len(each) for each in arrays), default=0
-        )
+        sizes = (len(each) if isinstance(each, list) else getattr(each, "size", 1) for each in arrays)
+        size = max((each for each in sizes if type(each) is int), default=0)
         is_plain = type(own) is numpy.vectorize and not (keywords or own.signature or own.excluded)
         if not (is_plain and size >= _LEAST_CALLS and applies.is_python(own.pyfunc) and (entry := candidates.enter())):
             return call(own, *arrays, **keywords)

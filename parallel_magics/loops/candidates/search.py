@@ -144,13 +144,13 @@ class Search:
             return
         words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
-        found = callees([variables.get(name) for name in sorted(names)], words | names)
+        found = callees(roots := [variables.get(name) for name in sorted(names)], words | names)
         self._has_seen_patch |= any("patch" in word or word == "setattr" for word in found.words)
         for function in found.functions:
             self._note_patches(names_in(code_of(function)).given_attributes, function.__globals__)
         libraries = {
             each.__name__ if isinstance(each, ModuleType) else each.__module__
-            for each in found.objects
+            for each in roots
             if type(each) in (ModuleType, FunctionType, BuiltinFunctionType)
         }
         reads_code = not (_READ_CODE.isdisjoint(found.words) and _CODE_READERS.isdisjoint(map(package_of, libraries)))

@@ -169,7 +169,7 @@ class _HookInserter:
     _on_While = _on_For
 
     def _on_ListComp(
-        self, node: Any, consumed: bool = False, filled: ast.expr | None = None, bounds: Any = None
+        self, node: Any, consumed: bool = False, filled: ast.expr | None = None, bounds: Any = None, reader: Any = None
     ) -> Any:
         """Put a hook around a comprehension, or around a generator expression that is `consumed` to its end.
 
@@ -199,17 +199,20 @@ class _HookInserter:
             "PLAIN": plain,
             "BOUNDS": _bounds(bounds, node),
         }
-        return expression(f"CANDIDATE.{call} if CANDIDATE.on else PLAIN", node, **parts)
+        return expression(f"CANDIDATE.{call} if {_condition(reader)} else PLAIN", node, READER=reader, **parts)
 
     _on_SetComp = _on_DictComp = _on_GeneratorExp = _on_ListComp
 
-    def _consumed(self, node: Any, filled: ast.expr | None = None, bounds: list[ast.expr] | None = None) -> Any:
+    def _consumed(
+        self, node: Any, filled: ast.expr | None = None, bounds: list[ast.expr] | None = None, reader: Any = None
+    ) -> Any:
         """Insert hooks in an iterable that is read to its end here.
 
-        `bounds` are the other arguments of a `zip` around it, which stops early if one of them is shorter.
+        `bounds` are the other arguments of a `zip` around it, which stops early if one of them is shorter. `reader` is
+        the function that reads it, if that can be evaluated twice.
         """
         if isinstance(node, ast.GeneratorExp):
-            return self._on_ListComp(node, True, filled, bounds)
+            return self._on_ListComp(node, True, filled, bounds, reader)
         if not isinstance(node, ast.Call) or not node.args or any(isinstance(a, ast.Starred) for a in node.args):
             return self.visit(node)
         name, (first, *rest) = getattr(node.func, "id", ""), node.args
@@ -217,20 +220,25 @@ class _HookInserter:
             candidate = self._hook(LoopSyntax(Shape.MAP, node, outermost=not self._depth, filled=filled))
             parts = {"CANDIDATE": candidate, "MAP": node.func, "BOUNDS": _bounds(bounds, node)}
             return self._on_other(
-                node, func=expression("CANDIDATE.map(MAP, BOUNDS) if CANDIDATE.on else MAP", node, **parts)
+                node,
+                func=expression(
+                    f"CANDIDATE.map(MAP, BOUNDS) if {_condition(reader)} else MAP", node, READER=reader, **parts
+                ),
             )
         if name in ("enumerate", "tqdm"):
-            return self._on_other(node, args=[self._consumed(first, filled, bounds), *self.visit_all(rest)])
+            return self._on_other(node, args=[self._consumed(first, filled, bounds, reader), *self.visit_all(rest)])
         lazy = [each for each in node.args if not _is_plain(each)]
         if name == "zip" and len(lazy) == 1:
             others = [*(bounds or ()), *(each for each in node.args if each is not lazy[0])]
-            arguments = [self._consumed(each, filled, others) if each is lazy[0] else each for each in node.args]
+            arguments = [
+                self._consumed(each, filled, others, reader) if each is lazy[0] else each for each in node.args
+            ]
             return self._on_other(node, args=arguments)
         return self.visit(node)
 
     def _kept(self, node: Any, reader: ast.expr) -> Any:
         """Insert hooks in an iterable whose values `reader` may take and keep before any code of the user's runs."""
-        made = self._consumed(node)
+        made = self._consumed(node, reader=reader)
         is_plain = isinstance(node, ast.Call) and isinstance(made, ast.Call) and made.func is node.func
         if not is_plain or hasattr(builtins, callee(node)) or calls.of_name(callee(node)):
             return made
@@ -258,9 +266,10 @@ class _HookInserter:
         if not reads_all or stops_early or (name in ("min", "max") and node.args[1:]):
             return None
         filled = _receiver(node.func) if Effect.CHANGES_RECEIVER in effects else None
-        consume = functools.partial(self._consumed, filled=filled)
-        if name in _KEEPS_VALUES and _is_plain(node.func):
-            consume = functools.partial(self._kept, reader=node.func)
+        reader = node.func if _is_plain(node.func) else None
+        consume = functools.partial(self._consumed, filled=filled, reader=reader)
+        if name in _KEEPS_VALUES and reader:
+            consume = functools.partial(self._kept, reader=reader)
         arguments = [consume(each) if n == position else self.visit(each) for n, each in enumerate(node.args)]
         done: dict[str, Any] = {"args": arguments}
         has_key = getattr(node.func, "id", "") in _TAKES_KEY and any(
@@ -285,6 +294,11 @@ class _HookInserter:
         if not isinstance(node.op, ast.Add):
             return None
         return self._on_other(node, value=self._consumed(node.value, altered(node.target, ctx=ast.Load())))
+
+
+def _condition(reader: ast.expr | None) -> str:
+    """Return the template of the test for whether a lazy iterable's hook is to be used."""
+    return "CANDIDATE.on and CANDIDATE.suits(READER)" if reader else "CANDIDATE.on"
 
 
 def _receiver(method: ast.expr) -> ast.expr:

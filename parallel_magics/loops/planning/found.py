@@ -65,7 +65,16 @@ def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
                 )
         elif isinstance(node, ast.alias):
             node.asname = names.get(node.asname or node.name, node.asname)
-        elif not isinstance(node, ast.keyword):
+        elif isinstance(node, ast.keyword):
+            if (
+                node.arg
+                and node.arg in names
+                and any(type(each) is ast.arg and each.arg in (node.arg, names[node.arg]) for each in nodes)
+            ):
+                raise UnsafeLoop(
+                    f"`{node.arg}` on line {node.lineno} is a parameter, a local and a global. Rename one."
+                )
+        else:
             for field in ("id", "arg", "name", "rest"):
                 if getattr(node, field, None) in names:
                     setattr(node, field, names[getattr(node, field)])

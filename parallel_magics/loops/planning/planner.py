@@ -142,6 +142,12 @@ class Planner:
         Such reads are otherwise avoided, since an item may have to wait for an earlier item's write.
         """
         fixed = usage(self._loop.iter).reads - self._bound - self._carried.reasons.keys()
+        fixed -= {
+            name
+            for each in self._carried.names
+            if each not in self._uses.skipped
+            for name in self._facts.survey(each).reads
+        }
         lengths = known_lengths(self._effects.index, self._facts, fixed)
         plain = self._split(lengths, Slots())
         if not plain[0].cost:
@@ -305,7 +311,9 @@ def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> No
         elif isinstance(node, ast.For | ast.While):  # its next pass follows each of its statements
             again = [*node.body, node.test if isinstance(node, ast.While) else node.target]
             source = getattr(node, "iter", None)
-            lazy = isinstance(source, ast.Call) and not effects.is_pure_call(source)
+            lazy = source is not None and (
+                effects.has_generators or not all(map(effects.is_pure_call, calls_in(source)))
+            )
             _mark_settled(children(node), effects, changes_later or lazy or any(_changes(n, effects) for n in again))
         elif not isinstance(node, ast.expr):
             _mark_settled(children(node), effects, changes_later)

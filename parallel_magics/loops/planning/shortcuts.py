@@ -9,7 +9,8 @@ from typing import Any
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.effects import Effects, Write
 from parallel_magics.loops.analysis.facts import is_bulk, is_dataframe
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, walk
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, usage, walk
+from parallel_magics.loops.planning.steps import Step
 
 
 def known_items(loop: ast.For | ast.While, effects: Effects, carried: Collection[str] = ()) -> Any:
@@ -44,6 +45,24 @@ def is_inert(statement: ast.stmt, effects: Effects) -> bool:
     Such an ordered statement can run in the kernel, outside the worker's `with` block that surrounds it.
     """
     return all(effects.is_known_call(call) and Effect.SHOWS not in effects.of(call) for call in calls_in(statement))
+
+
+def ignores_managers(step: Step, node: ast.With, effects: Effects) -> bool:
+    """Return whether a step in a `with` does the same outside it, where the kernel will run it.
+
+    A manager may set the precision of decimals, override a setting that the step reads, or swallow the step's error.
+    """
+    if step.hashed is not None:
+        return True
+    managers = [item.context_expr for item in node.items]
+    is_users = any(not isinstance(each, ast.Call) or effects.is_users_call(each) for each in managers)
+    is_given = not usage(*managers).reads.isdisjoint(
+        name for name in usage(step.kernel).reads if effects.is_outside(name)
+    )
+    match step.kernel:
+        case ast.AugAssign(ast.Name(), _, ast.Name() | ast.Constant()):  # a running total
+            is_users = False
+    return is_inert(step.kernel, effects) and not (is_users or is_given or effects.mentions("localcontext"))
 
 
 def keys_if_infallible(statement: ast.stmt, effects: Effects, in_worker: Collection[str]) -> list[ast.expr] | None:
@@ -88,7 +107,11 @@ def is_deep(write: Write, effects: Effects) -> bool:
     container = effects.values_of(ast.Name(write.root))[0]
     if is_dataframe(container):
         return False
-    return container.ndim > 1 if is_bulk(container) else bool(write.path)
+    if not is_bulk(container):
+        return bool(write.path)
+    uses = (effects.index.parents.get(each) for each in effects.index.mentions[write.root])
+    reads = (each for each in uses if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Load))
+    return container.ndim > 1 or any(isinstance(each.slice, ast.Slice) for each in reads)  # a slice is a view
 
 
 def may_change_objects(node: ast.AST, effects: Effects) -> bool:

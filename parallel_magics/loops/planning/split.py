@@ -283,7 +283,7 @@ class Splitter:
         for step in self.steps[mark.steps :]:  # a step runs in the kernel, outside the worker's `with`
             needs_manager = not usage(*node.items).binds.isdisjoint(step.exports)
             fails = "suppress" in kinds and step.hashed is None
-            if needs_manager or fails or not (harmless or shortcuts.is_inert(step.kernel, effects)):
+            if needs_manager or fails or not (harmless or shortcuts.ignores_managers(step, node, effects)):
                 return step.reason
         if "suppress" in kinds:
             before.held |= self._held_since(mark)
@@ -306,7 +306,12 @@ class Splitter:
             if handler.name in self.setting.carried:
                 return Reason(handler.name, self.setting.carried[handler.name])
             self._assign(inner, [handler.name] if handler.name else [])
+            first = len(self.steps)
             split.handlers.append(altered(handler, body=self._block(handler.body, inner)))
+            if step := next(
+                (it for it in self.steps[first:] if self.setting.effects.may_use_exception(it.kernel)), None
+            ):
+                return step.reason
             self._run_in_worker(inner, ast.Name(handler.name, ast.Del()) if handler.name else None)
         flow.become(flows)
         if node.finalbody:

@@ -50,7 +50,7 @@ class Program:
         self.preparing = programs.preparing_code(plan, filename, self._own) if needs_preparing else None
         # A resume compares `identity` to tell whether the workers' code is still the same.
         self.identity = [programs.without_line_numbers(each) for each in (self.worker, self.preparing) if each]
-        self.task = _make_task(plan)
+        self.task = _make_task(plan, own)
         self._kernel: list[CodeType] = []  # a list, so that the copies from `for_objects_of` share the cached code
 
     def kernel(self, hooks: Callable[[list[ast.stmt]], list[ast.stmt]]) -> CodeType:
@@ -75,7 +75,7 @@ def _read_after_steps(body: list[ast.stmt]) -> set[str]:
     return usage(*later, *(part for step in steps for part in step.workers_part())).reads
 
 
-def _make_task(plan: Plan) -> LoopTask:
+def _make_task(plan: Plan, own: Collection[str]) -> LoopTask:
     """Return the task that workers run for this plan, with a label for each value that a step records."""
     labels = {len(plan.steps) + 1: tuple(plan.handed_over)}
     for number, step in enumerate(plan.steps, 1):
@@ -93,5 +93,6 @@ def _make_task(plan: Plan) -> LoopTask:
         careful=plan.careful,
         settled=frozenset(settled),
         labels=labels,
+        own=frozenset(own),
         late_bound=comprehensions.shared_variables(plan.loop),
     )

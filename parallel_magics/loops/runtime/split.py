@@ -304,7 +304,7 @@ class SplitLoop:
             return
         found = self._fetched = finals.collect(run, dict.fromkeys(self._plan.temporaries, last))
         needed = (name for name, each in found.items() if each.trouble and each.item == last)
-        if self._loop.is_explicit and (name := min(needed, default=None)):
+        if name := min(needed, default=None):
             why = f"the last iteration ran in the kernel, since workers cannot send back its `{name}`"
             run.set_back(Setback(why, f"If it is not needed afterwards, end the body with `del {name}`."), last)
 

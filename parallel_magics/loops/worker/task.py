@@ -10,7 +10,7 @@ import importlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
@@ -18,7 +18,7 @@ from parallel_magics.loops.worker.history import History, Mark, is_brief
 from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import torch_
 from parallel_magics.transfer.kinds import all_flat, loaded
-from parallel_magics.transfer.names import nested_code
+from parallel_magics.transfer.names import names_in, nested_code
 from parallel_magics.transfer.pickling import pack
 from parallel_magics.transfer.segment import Segment
 from parallel_magics.transfer.tracking.changes import Watch
@@ -98,6 +98,7 @@ class LoopTask(NamedTuple):
     careful: bool  # the worker may change a value after recording it
     settled: frozenset[int]  # the steps after which nothing can change
     labels: dict[int, tuple[str, ...]]  # the source text of each step's values
+    own: frozenset[str]  # the locals of the loop's function, which are globals only in a worker
     late_bound: frozenset[str]  # a comprehension's variables: only in the kernel do all its lambdas share them
     is_kept: bool = False  # each iteration's temporaries must be reported for the store
     may_give_up: bool = False  # the worker may stop if recording the steps takes most of its time
@@ -129,14 +130,23 @@ class LoopTask(NamedTuple):
         return _LoopRunner(self, session)
 
 
+def _reads_global(code: CodeType, names: frozenset[str]) -> bool:
+    """Return whether a function inside the loop's body reads one of these globals. Most need no look at bytecode."""
+    is_mentioned = any(names.intersection(part.co_names) for part in nested_code(code))
+    return is_mentioned and not names.isdisjoint(names_in(code).read)
+
+
 class _LoopRunner:
     """Runs the worker's side of the iterations, and writes their record."""
 
     def __init__(self, task: LoopTask, session: Session) -> None:
         self._task, self._session = task, session
         self._function = FunctionType(session.roots[BODY], session.namespace)
-        inner = nested_code(session.roots[BODY]) if task.late_bound else ()
-        session.late_bound = [code for code in inner if not task.late_bound.isdisjoint(code.co_freevars)]
+        session.late_bound = [
+            code
+            for code in list(nested_code(session.roots[BODY]))[1:]
+            if task.late_bound.intersection(code.co_freevars) or _reads_global(code, task.own)
+        ]
         self._histories = {name: History(task.history) for name in task.temporaries}
         self._watch: Watch | None = None
         self._small = _SMALL.union(loaded("numpy", "float64", "float32", "int64", "int32", "uint8", "bool_"))

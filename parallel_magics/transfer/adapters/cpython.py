@@ -9,6 +9,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import inspect
 import io
 import os
 import random
@@ -115,6 +116,19 @@ def can_store_locals() -> bool:
     return plain == (lambda: shared)() == 1
 
 
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Return a copy of a frame's variables, and leave no reference to them behind."""
+    found = dict(frame.f_locals)
+    _drop_snapshot(frame)
+    return found
+
+
+def _drop_snapshot(frame: FrameType) -> None:
+    """Empty the copy of a function's variables that `f_locals` makes before Python 3.13, which keeps them alive."""
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        frame.f_locals.clear()
+
+
 def store_locals(frame: FrameType) -> None:
     """Make a running function see what was assigned in its `f_locals`.
 
@@ -123,6 +137,7 @@ def store_locals(frame: FrameType) -> None:
     if not can_store_locals():
         raise RuntimeError("This Python cannot assign to the variables of a running function.")
     _store_locals(frame)
+    _drop_snapshot(frame)
 
 
 def _twister_in_place(source: random.Random) -> Callable[[], bytes]:

@@ -42,7 +42,7 @@ def reduce_array(array: Any) -> Recipe | None:
 
 def reduce_record(record: Any) -> Recipe | None:
     """Send a row with named fields as a view of an array. NumPy's own copy silently ignores assignments."""
-    return (operator.getitem, (record[...].reshape(1).copy(), 0)) if record.dtype.names else None
+    return (operator.getitem, (record[...], ())) if record.dtype.names else None
 
 
 def _reduce_strings(array: Any) -> Recipe | None:
@@ -78,6 +78,8 @@ def _array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: str, writeabl
 def reduce_view(array: Any, known: Container[int]) -> Recipe | None:
     """Send a view of an array in `known` as a view of the receiver's array, and any other array as a copy."""
     base = array.base
+    if isinstance(base, sys.modules["numpy"].void):  # `array` is a row from `reduce_record`
+        base = base.base
     if id(base) not in known or type(base) is not type(array) or not array.size:
         return reduce_array(array)
     if not base.flags.forc or base.dtype.hasobject:

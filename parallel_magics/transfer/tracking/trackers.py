@@ -299,6 +299,8 @@ class PickleTracker(Tracker):
     def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
         if before.mark != now.mark:  # the arguments of its constructor have changed, or what its pickle drops
             return None
+        if not set(before.names) <= set(now.names):  # to set a state would not delete the attribute
+            return None
         state = (*obj.__reduce_ex__(5), None)[2]
         if type(state) is dict:
             return dict(state), None
@@ -328,15 +330,11 @@ class OwnPickleTracker(PickleTracker):
         return None if is_pickle_same or changed & unsent else super().save(obj, before, now)
 
     def restore(self, obj: Any, content: Any) -> None:
-        """Restore the pickled state, and keep the attributes that it leaves out."""
-        kept = (
-            {name: value for name, value in _left_out(obj).items() if content.get(name) is None}
-            if type(content) is dict
-            else {}
-        )
+        """Restore the pickled state, and keep the attributes that this would only blank."""
+        left_out = _left_out(obj) if type(content) is dict else {}
         super().restore(obj, content)
-        for name, value in kept.items():
-            object.__setattr__(obj, name, value)
+        for name in left_out.keys() - (name for name, value in attributes_of(obj).items() if value is not None):
+            object.__setattr__(obj, name, left_out[name])
 
 
 def _left_out(obj: Any) -> dict[str, Any]:
