@@ -25,6 +25,9 @@ GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
 }
 _OF_ANOTHER_LIBRARY = re.compile(r"(np|numpy|torch|tf)\.|SeedSequence")
 _CHOSEN_BITS = 64  # a seed with more bits than this probably came from the operating system
+_SYSTEM_BITS = 128  # NumPy takes no more than this from the operating system
+# Code that may compute a seed as large as the system's, or may restore a generator's state.
+_SIGNS_OF_SEED = "digest(", "uuid", "getrandbits(", "bit_generator.state"
 _patches = Patches()
 _chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
 # The user's code as it was when `watch_seeding` began.
@@ -99,13 +102,20 @@ def is_seeded(generator: Any) -> bool:
             return known is not False
         return any(map(_has_seeding, _earlier_sources))
     if generator is global_source("numpy.random"):
-        return getattr(sys.modules["numpy.random"].get_bit_generator(), "seed_seq", None) is None
+        is_chosen = getattr(sys.modules["numpy.random"].get_bit_generator(), "seed_seq", None) is None
+        return is_chosen or _cells_mention("set_state(")
     if generator is global_source("torch"):
         return generator.initial_seed() < 1 << 32 or any("manual_seed(" in text for text in _users_sources())
     entropy = getattr(getattr(getattr(generator, "bit_generator", None), "seed_seq", None), "entropy", None)
     if isinstance(entropy, int) and entropy >> _CHOSEN_BITS:
-        return any(str(entropy) in text or f"{entropy:x}" in text for text in _users_sources())
+        signs = str(entropy), f"{entropy:x}", *_SIGNS_OF_SEED
+        return entropy >> _SYSTEM_BITS > 0 or any(sign in text for text in _users_sources() for sign in signs)
     return True
+
+
+def _cells_mention(words: str) -> bool:
+    """Return whether any cell has these words. It is quicker than a search of `_users_sources`."""
+    return any(words in line for _, lines in ipython_.cells() for line in lines)
 
 
 def _users_sources() -> Iterator[str]:

@@ -53,7 +53,7 @@ class Reporter:
 
     @property
     def has_sent(self) -> bool:
-        """Whether some results have gone to the kernel, after which they cannot be compared with a repeated item's."""
+        """Whether some of the chunk's results have gone to the kernel, so that the worker no longer has them all."""
         return self._sent > 0
 
     def describe(self, index: int) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 SETUP = """
-    import dataclasses, glob, types
+    import dataclasses, glob, random, types
     from pathlib import Path
     os.environ["TEST_MODEL"] = "small"
     os.environ.pop("TEST_UNSET", None)
@@ -17,6 +17,8 @@ SETUP = """
         )
     class Holder:
         def __init__(self, **given): vars(self).update(given)
+    class Noise(random.Random): pass
+    (noise := Noise()).scale = 1
     Row, holder, chosen, space = fields("m"), Holder(a=1, b=2, _cache=3), FIRST, types.SimpleNamespace(cache_size=1)
 """
 # Each has what an item works out, and a change after which that is something else.
@@ -30,6 +32,7 @@ CHANGES = {
     "an attribute that is called a cache": ("holder._cache", "holder._cache = 4"),
     "the same in a library's object": ("space.cache_size", "space.cache_size = 2"),
     "which sentinel": ("(chosen is FIRST, chosen is SECOND)", "chosen = SECOND"),
+    "a generator's own attribute": ("noise.scale", "noise.scale = 2"),
     "a field's metadata": ("dataclasses.fields(Row)[0].metadata['unit']", "Row = fields('km')"),
 }
 JOBS = {

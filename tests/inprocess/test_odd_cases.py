@@ -65,6 +65,20 @@ CASES = {
         "import numpy as np\ntable = np.zeros(8, [('a', 'i8')])",
         "for n in range(8):\n    row = table[n]\n    work(n)\nrow['a'] = 3\nout = table.tolist()",
     ),
+    "a strict dialect": (
+        "import csv\ncsv.register_dialect('strict', strict=True)",
+        "out = [(work(n), csv.get_dialect('strict').strict) for n in range(8)]\ncsv.unregister_dialect('strict')",
+    ),
+    "a generator whose state is restored": (
+        "import numpy as np\n(rng := np.random.default_rng()).bit_generator.state = np.random.PCG64(1).state\n"
+        "def draw(n): return work(n) + rng.random()",
+        "out = [draw(n) for n in range(8)]",
+    ),
+    "NumPy's global state restored": (
+        "import numpy as np\nnp.random.set_bit_generator(np.random.MT19937())\n"
+        "np.random.set_state(np.random.RandomState(0).get_state())\ndef draw(n): return work(n) + np.random.rand()",
+        "out = [draw(n) for n in range(8)]",
+    ),
     "eval as a key": ("def order(z): return sorted(['z', '-z'], key=eval)", "out = order(3)"),
     "a function whose code is saved": (
         "import marshal\ndef squares(n): return [k * k for k in range(n)]",

@@ -129,6 +129,7 @@ def test_what_does_not_count(tmp_path, one, other):
         "other, root = lambda: 0, lambda: lambda: @",
         "root = (np.mean, np.ma.mean, np.linalg.norm)[@]",
         "root = (np.sin, np.cos, abs)[@]",
+        "import hashlib\nroot = np.random.default_rng(int(hashlib.sha256(b'@').hexdigest(), 16))",
         "root = (1, 1.0, True)[@]",
         "root = (0.0, -0.0, '0.0')[@]",
         "root = ([], (), {})[@]",

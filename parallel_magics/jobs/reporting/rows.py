@@ -73,7 +73,7 @@ class MonitorRow:
 
     @property
     def _awaits_more(self) -> bool:
-        """Whether the cell is running one loop repeatedly, from code that we do not watch, so more may follow."""
+        """Whether the row should stay listed as running between jobs, because the cell keeps repeating one loop."""
         return self.is_open and bool(self.last) and max(self.times_run.values(), default=0) > 1
 
     def _list_as_ended(self) -> None:

@@ -15,6 +15,7 @@ from parallel_magics.transfer.attributes import (
     without_caches,
 )
 from parallel_magics.transfer.contents import Parts
+from parallel_magics.transfer.generators import is_generator
 from parallel_magics.transfer.kinds import dataframe_types, loaded
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.reducers import whole
@@ -30,6 +31,8 @@ def details_of(obj: Any, parts: Parts, is_opaque: bool) -> list[Any]:
     cls = type(obj)
     if isinstance(obj, loaded("rdkit.Chem.rdchem", "Mol")):
         return [sorted(obj.GetPropsAsDict(includePrivate=True, includeComputed=False).items()), *vars(obj).items()]
+    if is_generator(obj) and is_users(cls):
+        return [cls, *attributes_of(obj).items()]
     if parts.tag not in ("object", "class") and not is_opaque:
         is_array_or_frame = isinstance(obj, dataframe_types() + loaded("numpy", "ndarray"))
         return [*whole.own_attributes(obj).items()] if is_array_or_frame else []

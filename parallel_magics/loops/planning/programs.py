@@ -225,9 +225,11 @@ def plain_code(loop: ast.For, filename: str) -> CodeType:
 
 
 def preparing_code(plan: Plan, filename: str, own: Collection[str] = ()) -> CodeType:
-    """Compile the function that prepares an item for sending.
+    """Compile the function with which the kernel works out what to send with an item, and when it may be sent.
 
-    It returns the targets to send, and lambdas for the values and keys of the `Slots` and for the item's file paths.
+    A body such as `table[n] = slow(table[n])` needs one element of a table that the kernel keeps. So besides the loop's
+    targets, the function returns lambdas for those elements, for the keys that the item reads and writes, and for its
+    file paths. An item waits for earlier ones that write the same key or path, and only then are its elements read.
     """
     loop, slots = plan.loop, plan.slots
 

@@ -125,13 +125,14 @@ def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iter
 
     before = signal.signal(signal.SIGALRM, on_alarm)
     signal.siginterrupt(signal.SIGALRM, False)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    users_timer = signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
+        signal.setitimer(signal.ITIMER_REAL, *users_timer)
 
 
 def remove_after_exit(folder: str) -> None:

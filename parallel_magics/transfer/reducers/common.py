@@ -20,9 +20,9 @@ from parallel_magics.transfer import generators
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.attributes import attributes_of, content_of
 from parallel_magics.transfer.kinds import all_flat, by_type
-from parallel_magics.transfer.origin import is_importable, is_importable_module, module_dict
+from parallel_magics.transfer.origin import is_importable, is_importable_module, is_users, module_dict
 from parallel_magics.transfer.recipes import Recipe, Refused, call, with_state
-from parallel_magics.transfer.reducers import handles, rebuild
+from parallel_magics.transfer.reducers import handles, rebuild, whole
 
 Reducer = Callable[[Any], Recipe | None]  # None leaves the object to the pickler
 
@@ -64,7 +64,10 @@ def reduce_random(generator: object) -> Recipe | None:
             return _owner_of, (module, function)
     if place := generators.of_libraries().get(id(generator)):
         return attribute_of(*place)
-    return (type(generator), ()) if isinstance(generator, random.SystemRandom) else None
+    if isinstance(generator, random.SystemRandom):
+        return type(generator), ()
+    is_users_subclass = is_users(type(generator)) and whole.pickling_library(type(generator))
+    return whole.reduce(generator) if is_users_subclass else None  # the base class's pickle has only the state
 
 
 def _owner_of(module: str, function: str) -> Any:

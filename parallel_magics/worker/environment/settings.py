@@ -1,6 +1,7 @@
 """Reads and writes the global settings of libraries and of Python that affect a result or how it prints."""
 
 import locale
+import operator
 import sys
 import time
 from collections.abc import Callable
@@ -10,6 +11,16 @@ from typing import Any, NamedTuple
 from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.worker.environment import torch_settings
 
+_DIALECT = (
+    "delimiter",
+    "doublequote",
+    "escapechar",
+    "lineterminator",
+    "quotechar",
+    "quoting",
+    "skipinitialspace",
+    "strict",
+)
 _DECIMAL = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
 
 
@@ -43,17 +54,15 @@ def _write_process(_: object, name: str, value: Any, __: ExitStack) -> None:
 
 
 def _read_csv(csv: Any) -> dict[str, Any]:
-    fields = "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting", "skipinitialspace"
-    own = [name for name in csv.list_dialects() if name not in ("excel", "excel-tab", "unix")]
-    dialects = {name: {field: getattr(csv.get_dialect(name), field) for field in fields} for name in own}
-    return {"field_size_limit": csv.field_size_limit(), **dialects}
+    read, found = operator.attrgetter(*_DIALECT), {"field_size_limit": csv.field_size_limit()}
+    return found | {name: read(csv.get_dialect(name)) for name in csv.list_dialects()}
 
 
 def _write_csv(csv: Any, name: str, value: Any, _: ExitStack) -> None:
     if name == "field_size_limit":
         csv.field_size_limit(value)
     else:
-        csv.register_dialect(name, **value)
+        csv.register_dialect(name, **dict(zip(_DIALECT, value, strict=True)))
 
 
 def _read_decimal(decimal: Any) -> dict[str, Any]:
