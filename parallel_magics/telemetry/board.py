@@ -10,6 +10,7 @@ control       a mailbox for the server's requests
 import json
 import os
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ class Board:
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         """Replace a file atomically, so that no reader sees half of it."""
-        with open(self.folder / "new", "w", opener=system.files.open_private) as file:
+        with open(self.folder / f"new-{threading.get_ident()}", "w", opener=system.files.open_private) as file:
             file.write(json.dumps(content))
         os.replace(file.name, self.folder / name)
 

@@ -117,7 +117,10 @@ class ChunkRun:
                 self._flush(error)
 
     def _check(self, force: bool = False) -> None:
-        """Check for lost changes, if there is time. The kernel applies only results that such a check has covered."""
+        """Look for changes to shared data, since the kernel applies only results that such a check has covered.
+
+        Without `force`, the session may put the check off, to limit the share of the time that checks take.
+        """
         session, started = self._session, time.perf_counter()
         session.check(force or bool(session.spec.checks.shared_paths))  # another item may wait for this one
         session.bookkeeping += time.perf_counter() - started
@@ -125,7 +128,7 @@ class ChunkRun:
             self._reporter.work.checked = self._reporter.work.done
 
     def _locate(self) -> tuple[int, int]:
-        """Return the running item's index, and how many values it has produced so far."""
+        """Return the running item's index and number of values so far, by which its output is put in order."""
         running, work = self._lane.running, self._reporter.work
         return running, len(work.values) - work.end_of(min(running - self._reporter.start, work.done))
 

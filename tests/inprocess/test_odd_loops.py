@@ -43,6 +43,16 @@ LOOPS = {
         f"an iterator of one's own: {source}": (COUNTER, f"for n in {source}:\n    out.append((n, work(1)))")
         for source in ("Counting()", "enumerate(Counting())", "Source()")
     },
+    "a key that is assigned": (
+        "",
+        "d = {(i, 0): 1 for i in range(24)}\nfor (a, b), v in d.items():\n    a = min(a + 1, 23)\n"
+        "    d[a, b] = work(2) + v\nout += d.values()",
+    ),
+    "a label used as a position": (
+        "import pandas as pd",
+        "df = pd.DataFrame({'v': [1.0] * 24}, index=[*range(1, 24), 0])\nfor i, row in df.iterrows():\n"
+        "    df.iloc[i, 0] = work(2) + row.iloc[0]\nout += df.v.tolist()",
+    ),
     "quick items of such an iterator": (COUNTER, "out += [n for n in Counting()], sum(n for n in Source())"),
     "a traceback in a handler": (
         "import traceback",
@@ -159,3 +169,10 @@ def test_a_loop_sees_what_a_sibling_function_assigns(notebook):
         run = make()
     """
     compare(notebook, setup, "out = run()", "out")
+
+
+def test_an_input_that_exits_does_not_look_finished(notebook):
+    notebook.run("def some():\n    yield 1\n    sys.exit('bad')")
+    assert (
+        "bad" in notebook.run("with pm.Pool(2) as pool: list(pool.imap(abs, some()))", raises="ParallelError").message
+    )

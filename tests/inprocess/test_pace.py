@@ -124,7 +124,7 @@ def test_a_functions_locals_never_stand_in_the_notebooks_namespace(notebook):
 REASONS = {
     "def rows():\n  for n in range(10):\n    yield time.sleep(0.05)\ndef run(): any(rows())": "a generator makes each",
     "import re\ndef run(): re.sub('a', lambda _: time.sleep(0.05) or '', 'a' * 10)": "re's `sub` makes the calls",
-    "def run():\n  for n in range(10):\n    if time.sleep(0.05): break\n  else: pass": "that workers cannot run",
+    "def run():\n  for n in range(10):\n    if time.sleep(0.05): break\n  else: pass": "such as `:=`, `else`",
     "def run():\n  x = 0\n  for n in range(10): x = time.sleep(0.05 + x) or 0": "line 3 must run in order",
     "def run():\n  for row in map(time.sleep, [0.012] * 40): time.sleep(0.001)": "goes to its loop's iterable",
     "def nap(): time.sleep(0.05)\ndef run():\n  for n in range(10): nap(), locals()": "it calls `locals()`",

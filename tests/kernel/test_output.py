@@ -137,8 +137,8 @@ def test_a_loops_failure_is_told_while_earlier_iterations_finish(kernel):
     assert "ZeroDivisionError: division by zero, in item 1" in output.stderr
 
 
-def test_input_points_to_serial(kernel):
-    assert "--serial" in kernel.parallel("for i in range(2): input()", raises="ParallelError").message
+def test_input_in_a_worker_says_what_to_do(kernel):
+    assert "beforehand" in kernel.parallel("for i in range(2): input()", raises="ParallelError").message
 
 
 def test_prints_and_warnings_of_different_items_come_in_their_order(kernel):

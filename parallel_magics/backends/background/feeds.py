@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from parallel_magics.errors import ParallelError
 from parallel_magics.jobs.input.feed import Feed
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.reader import ReadState
@@ -53,6 +54,7 @@ class OpenFeed(Feed):
         super().fill(packet, count, exact)
         if self.reader.state is ReadState.DRY:
             self.reader.state = ReadState.OPEN
+            self.reader.switch_to(self._tap)  # or the reader would not ask it again
         self.ended = self.error is not None or (closed and not self.waiting)
 
 
@@ -127,6 +129,8 @@ class ReadFeed(OpenFeed):
                     return
         except Exception as error:
             self.waiting.append(_Raise(error))
+        except BaseException as error:  # it would end only this thread, and so look like the input's end
+            self.waiting.append(_Raise(ParallelError(f"The input raised {error!r}.")))
         finally:
             self.closed = True
             wake()

@@ -4,6 +4,7 @@ import ast
 import gc
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import BuiltinMethodType, CodeType, FunctionType, GeneratorType, MethodType, MethodWrapperType, ModuleType
@@ -17,7 +18,7 @@ from parallel_magics.loops.analysis.facts import Facts, lookup_of
 from parallel_magics.loops.analysis.usage import callee, calls_in, lookups
 from parallel_magics.transfer.adapters import pandas_
 from parallel_magics.transfer.attributes import attributes_of
-from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.kinds import ATOMS, dataframe_types
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
 
@@ -90,19 +91,32 @@ def _own_keys(target: ast.expr, source: ast.expr, facts: Facts) -> Iterator[tupl
         )
         for each in _sequences(sources) if counts else ():
             if not isinstance(facts.value(ast.unparse(each)), dict):
-                yield ast.unparse(each), ast.unparse(parts[0])
+                yield from _spellings(each, ast.unparse(parts[0]), facts, is_position=True)
         for part, each in zip(parts[name == "enumerate" :], sources, strict=False):
             yield from _own_keys(part, each, facts)
     elif isinstance(source, ast.Call) and isinstance(source.func, ast.Attribute):
-        container = ast.unparse(source.func.value)
+        container = source.func.value
         if name in ("items", "iterrows", "itertuples") and parts:
-            yield container, ast.unparse(parts[0])
+            yield from _spellings(container, ast.unparse(parts[0]), facts)
         elif name == "itertuples":
-            yield from ((container, ast.unparse(target) + suffix) for suffix in (".Index", "[0]"))
+            for suffix in ".Index", "[0]":
+                yield from _spellings(container, ast.unparse(target) + suffix, facts)
         elif name == "keys":
-            yield container, ast.unparse(target)
+            yield from _spellings(container, ast.unparse(target), facts)
     elif all(isinstance(obj, dict) for obj in _containers(source, facts)):
         yield ast.unparse(source), ast.unparse(target)
+
+
+def _spellings(container: ast.expr, key: str, facts: Facts, is_position: bool = False) -> Iterator[tuple[str, str]]:
+    """Yield the ways to look up the current item by `key`, which is its label unless it `is_position`.
+
+    In pandas, a label and a position mean the same row only if the rows are labelled 0, 1, 2 and so on.
+    """
+    frames = [obj for obj in _containers(container, facts) if isinstance(obj, dataframe_types())]
+    are_same = all(frame.index.equals(sys.modules["pandas"].RangeIndex(len(frame))) for frame in frames)
+    by_label, by_position = ("", ".loc", ".at"), (".iloc", ".iat")
+    for indexer in by_label + by_position if are_same else by_position if is_position else by_label:
+        yield ast.unparse(container) + indexer, key
 
 
 def _containers(node: ast.expr, facts: Facts) -> list[Any]:
@@ -135,9 +149,8 @@ def _is_at_own_key(write: Write, own: set[tuple[str, str]]) -> bool:
         if isinstance(node, ast.Call) and node is not write.node:
             break
         if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Del):
-            container = re.sub(r"\.i?(loc|at)$", "", ast.unparse(node.value))
             keys = [node.slice, *getattr(node.slice, "elts", [])[:1]]
-            if any((container, ast.unparse(key)) in own for key in keys):
+            if any((ast.unparse(node.value), ast.unparse(key)) in own for key in keys):
                 return True
     return False
 
@@ -156,7 +169,7 @@ def check(loop: ast.For, reach: Reach, facts: Facts, carried: Carried, rebound: 
         for obj in _containers(call.func.value, facts)
     ]
     read, found = Objects([*reach.objects.values(), *dataframes]), set()
-    own = {pair for pair in _own_keys(loop.target, loop.iter, facts) if pair[1].partition(".")[0] not in rebound}
+    own = {pair for pair in _own_keys(loop.target, loop.iter, facts) if rebound.isdisjoint(re.findall(r"\w+", pair[1]))}
     for name, writes in carried.writes.items():
         for write in writes:
             along = [facts.resolve(name, write.path[:length]) for length in range(len(write.path) + 1)]
