@@ -92,6 +92,13 @@ def borrow_file(where: Whereabouts) -> int | None:
     return None
 
 
+def maps_users_file() -> bool:
+    """Return whether this process can write through a memory map to a file on disk, other than one of our own."""
+    lines = _proc("self/maps").read_text(errors="surrogateescape").splitlines() if LINUX else ()
+    in_memory_or_ours = "/memfd:", "/dev/", "/parallel-magics-"
+    return any(" rw-s " in line and not any(part in line for part in in_memory_or_ours) for line in lines)
+
+
 def shared_mapping(address: int) -> tuple[str | None, int, int] | None:
     """Return the path, inode and file offset of the shared memory map that contains `address`.
 

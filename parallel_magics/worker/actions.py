@@ -121,7 +121,8 @@ class DiskWrites:
             return
         now = self._before[0]
         actions.has_acted_unseen |= now.calls > before.calls
-        if now.size > before.size:
+        # With no write call, the cause may be only a file's time of access, or our own page for the monitor.
+        if now.size > before.size and (now.calls > before.calls or system.machine.maps_users_file()):
             action = Action(item, "write to a file or a database")
             actions.lasting = max(actions.lasting or action, action)
 

@@ -211,3 +211,16 @@ def test_what_a_per_worker_factory_writes_belongs_to_no_item(notebook):
         pids = set(pm.map(lambda _: time.sleep(0.05) or model(), range(12), workers=2))
         assert open("loads").read() == "x" * len(pids) and os.getpid() not in pids
     """)
+
+
+def test_threads_that_reach_a_file_in_reverse_order_each_read_their_own(notebook):
+    setup = """
+        from pathlib import Path
+        def step(n):
+            time.sleep(0.05 * (2 - n))
+            Path('s').write_text(str(n))
+            time.sleep(0.2)
+            return Path('s').read_text(), os.remove('s')
+    """
+    for _ in range(3):
+        compare(notebook, setup, "out = [step(n) for n in range(3)]", "out", "--io 3")

@@ -176,3 +176,13 @@ def test_an_input_that_exits_does_not_look_finished(notebook):
     assert (
         "bad" in notebook.run("with pm.Pool(2) as pool: list(pool.imap(abs, some()))", raises="ParallelError").message
     )
+
+
+@pytest.mark.parametrize("options", ["", "--io 2"])
+def test_an_error_leaves_a_carried_variable_as_python_does_until_the_resume(notebook, options):
+    setup = "last, out = 100, []\ndef picky(n): return work(n) // (n != 3 or os.path.exists('mended'))"
+    cell = "for n in range(6):\n    out.append(last)\n    last = -n\n    last = picky(n)"
+    compare(notebook, setup, cell, "last, out", options, raises="ZeroDivisionError")
+    notebook.run(setup)
+    notebook.parallel(cell, options, raises="ZeroDivisionError")
+    notebook.run("open('mended', 'w').close()\npm.last_job().resume()\nassert out == [100, 0, 1, 4, 2, 2], out")

@@ -2,6 +2,8 @@
 
 import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -76,3 +78,18 @@ def test_an_undone_file_has_its_content_and_its_time(tmp_path, use):
     for entry in UndoReader(str(tmp_path / "log")).new_entries():
         entry.undo()
     assert (old.read_text(), old.stat().st_mtime, new.exists()) == ("mine", 1e9, False)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a thread's writes")
+@pytest.mark.parametrize(("calls", "is_mapped", "counts"), [(0, False, False), (0, True, True), (1, False, True)])
+def test_bytes_for_the_disk_count_only_with_a_write_call_or_a_mapped_file(tmp_path, calls, is_mapped, counts):
+    """The counters are a stand-in: whether a read changes a file's time of access on disk depends on the moment."""
+    code = f"""if True:
+        import numpy
+        from parallel_magics.worker import actions, messages
+        mapped = {is_mapped} and numpy.memmap("m", mode="w+", shape=9)
+        actions._writes = iter([actions._Writes(0, 0), actions._Writes({calls}, 4096)]).__next__
+        actions.DiskWrites(done := actions.Actions(messages.Permission.ANYTHING, bool)).look(0)
+        assert bool(done.lasting) is {counts}
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=60)

@@ -47,19 +47,32 @@ class CallAccesses:
         with self._turns.changed:
             self._forget_applied()
             users = self._users.setdefault(path, {})
-            others = {each: its for each, its in users.items() if each is not call and max(use, its) > Use.READ}
             own, users[call] = users.get(call), max(use, users.get(call, use))
             self._order += [(call.index, path)] * (own is None)
         if use is Use.APPEND and opens and not call.has_turn and own in (None, Use.APPEND):
             return functools.partial(self._divert, call, path)
-        if own is Use.APPEND or any(self._turns.position <= each.index < call.index for each in others):
-            self.shared_path = path if others else self.shared_path
-            self._turns.take(call)
-        for later, its in others.items():
-            if later.index > call.index and own is None and its is not Use.APPEND and later in self._been_at(path):
-                self._get_ahead_of(later, its, call, path, use)
-        self._been_at(path).append(call)
-        return None
+        must_wait = own is Use.APPEND or self._is_behind(call, path, use)
+        while True:
+            if must_wait:
+                self.shared_path = path if self._others(call, path, use) else self.shared_path
+                self._turns.take(call)
+            for later, its in self._others(call, path, use).items():
+                if later.index > call.index and own is None and its is not Use.APPEND and later in self._been_at(path):
+                    self._get_ahead_of(later, its, call, path, use)
+            with self._turns.changed:  # an earlier item may have come to the path meanwhile
+                if not (must_wait := not call.has_turn and self._is_behind(call, path, use)):
+                    self._been_at(path).append(call)
+                    return None
+
+    def _others(self, call: Attempt, path: str, use: Use) -> dict[Attempt, Use]:
+        """Return the other calls whose use of the path conflicts with this one, each with its use."""
+        with self._turns.changed:
+            users = self._users.get(path, {})
+            return {each: its for each, its in users.items() if each is not call and max(use, its) > Use.READ}
+
+    def _is_behind(self, call: Attempt, path: str, use: Use) -> bool:
+        """Return whether the call must wait for an earlier one that uses the path and has not been applied."""
+        return any(self._turns.position <= each.index < call.index for each in self._others(call, path, use))
 
     def _been_at(self, path: str) -> list[Attempt]:
         """Return the calls that have really used the path, and not only waited for it, with the latest last."""

@@ -89,6 +89,7 @@ def _make_task(plan: Plan, own: Collection[str]) -> LoopTask:
     return LoopTask(
         local=frozenset(plan.bound - plan.private),
         temporaries=tuple(plan.temporaries),
+        handed_over=tuple(plan.handed_over),
         history=2,
         careful=plan.careful,
         settled=frozenset(settled),

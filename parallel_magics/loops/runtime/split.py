@@ -503,12 +503,15 @@ class SplitLoop:
         record = left.pop(STEPS).value if STEPS in left else None
         with suppress(Exception):  # unpacking the item may be what failed
             variables.update(self._loop.targets_of(failure.item))
-        if not isinstance(record, list) or not record:
+        # A resumed iteration may read these before it assigns them, so they must be undone with its steps.
+        handed_over = {name: left.pop(name) for name in left.keys() - self._plan.incidental}
+        if not isinstance(record, list) or not (record or handed_over):
             return
-        names = self._plan.kernel_uses | self._plan.carried.keys()
+        names = self._plan.kernel_uses | self._plan.carried.keys() | handed_over.keys()
         unfinished = self._loop.unfinished = Unfinished(variables, names, failure.item)
         try:
             playback.play_part(record)
+            finals.apply(variables, {name: each for name, each in handed_over.items() if not each.trouble})
         except Exception as error:
             error.__suppress_context__ |= error.__context__ is failure.error
             run.error, run.failure = error, dataclasses.replace(failure, error=error)
@@ -530,7 +533,7 @@ class SplitLoop:
         """Return what the failed iteration had assigned, with its recorded steps under `STEPS`."""
         if isinstance(self.run, PoolRun):
             return finals.of_failure(self.run, failure.index)
-        left = assigned(threads.variables_at(failure.error, self._program), self._plan.incidental)
+        left = assigned(threads.variables_at(failure.error, self._program), self._plan.handed_over)
         left[STEPS] = self.run.failed_records.get(failure.index)
         return {name: finals.Final(failure.index, each) for name, each in left.items()}
 

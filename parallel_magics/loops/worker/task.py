@@ -94,6 +94,7 @@ class LoopTask(NamedTuple):
 
     local: frozenset[str]  # the variables that the loop assigns, apart from the private ones
     temporaries: tuple[str, ...]
+    handed_over: tuple[str, ...]  # the variables that go to the kernel at the end of each iteration
     history: int  # how many recent values of each temporary to keep
     careful: bool  # the worker may change a value after recording it
     settled: frozenset[int]  # the steps after which nothing can change
@@ -238,7 +239,8 @@ class _LoopRunner:
         """
         self._failed, work = dict(list(self._failed.items())[-_EARLIER_FAILURES:]), self._work
         if not isinstance(error, MemoryError):
-            left = self._failed[work.running[0]] = assigned(self._session.namespace, self._task.temporaries)
+            names = self._task.temporaries + self._task.handed_over
+            left = self._failed[work.running[0]] = assigned(self._session.namespace, names)
             with suppress(Exception):  # the iteration's own error matters more
                 self._close()
                 left[STEPS] = work.values[work.end_of(len(work.ends or ())) :]
