@@ -104,6 +104,7 @@ def choose_pool(options: Options) -> PoolChoice:
         kind = type(options.pool)
         raise TypeError(
             f"pool takes a pm.Pool or a Dask Client, not a {kind.__module__}.{kind.__name__}".replace("builtins.", "")
+            + ". Pass Client(cluster)." * kind.__name__.endswith("Cluster")
         )
     if options.gpus is not None or options.workers not in (None, -1, choice.workers):
         raise ValueError(f"The pool sets the number of workers and their GPUs. {whose}")

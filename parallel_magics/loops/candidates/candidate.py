@@ -51,6 +51,7 @@ from parallel_magics.transfer.origin import code_of, is_users
 _MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook is switched off
 _SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
 _WORTH_NEW_WORKERS = 0.7  # seconds of work that justify starting workers, or having them import a library
+_SOONER = "To have them ready for a first loop, run %workers start after your imports."
 # Returns the other arguments of a `zip` around the loop, which may end it early. None if there is no such `zip`.
 Bounds = Callable[[], Iterable[Any]] | None
 
@@ -287,9 +288,9 @@ class CandidateLoop(Inert):
         if self.is_alone:
             return Setback("there is only one worker")
         if self._modules is not None and not self._jobs:
-            return Setback("its loop had ended before the workers had started and imported its libraries")
+            return Setback("its loop had ended before the workers had started and imported its libraries", _SOONER)
         if self._has_waited and self._jobs == 1:
-            return Setback("its loop ran there until the workers had started and imported its libraries")
+            return Setback("its loop ran there until the workers had started and imported its libraries", _SOONER)
         if name := found.carried_name(self.form):
             return Setback(f"each iteration needs the `{name}` of the one before")
         return Setback(self.costs.shortfall)
