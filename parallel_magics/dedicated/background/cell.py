@@ -43,7 +43,10 @@ _STOP_SECONDS = 5.0  # how long a cancelled cell gets to stop before its process
 class RunningCell:
     """Follows a background cell's process from its own thread, without touching the notebook's variables."""
 
-    def __init__(self, name: str, cell_id: str | None, preload: list[str], needed: list["RunningCell"]) -> None:
+    def __init__(
+        self, name: str, cell_id: str | None, preload: list[str], needed: list["RunningCell"], has_ranks: bool
+    ) -> None:
+        self.has_ranks = has_ranks  # such a cell refuses `--keep`, so no message may advise that
         self.id, self.name, self.state = new_number(), name, "running"
         self.outcome: tuple[Outcome, Segment] | None = None  # the latest that the process has sent, final or not
         self._results: list[tuple[Sent, Segment]] = []  # filled on success; later cells that need it hold this list
@@ -158,7 +161,8 @@ class RunningCell:
         """Return the error to raise for the death of the cell's process."""
         process = self.process
         saved = "What its loop had saved is in the notebook. Go on with --resume." if self.outcome else ""
-        advice = [saved or "With --keep, a loop's finished items are saved on disk, and do not run again."]
+        keeping = "With --keep, a loop's finished items are saved on disk, and do not run again."
+        advice = [saved or ("Save checkpoints in the cell, and run it again." if self.has_ranks else keeping)]
         advice += ["It needs memory for its own copy of the variables that it uses."] * (process.death == OUT_OF_MEMORY)
         opening = f"The process of {self.name}, which ran in the background, was ended by {process.death}"
         return WorkerDied(failures.located(opening, process.last_frames, *advice))

@@ -161,9 +161,10 @@ class BackgroundJob(objects.Opaque):
         if self._stopped:
             return self._stopped.resume(**options)
         if self.cell.state != "finished" or self.failures:
+            keeping = "" if self.cell.has_ranks else ": with --keep, finished items are not run twice"
             raise ParallelError(
                 f"{self.cell.name.capitalize()} did not stop in a loop over a list, a range or the like, so it cannot "
-                "be resumed. Run it again: with --keep, finished items are not run twice."
+                f"be resumed. Run it again{keeping}."
             )
         print(f"Nothing is left to run: {self.cell.name} had finished.", file=sys.stderr)
         return None

@@ -108,7 +108,9 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
     claims.words = needs.words
     notebook = sending.notebook_state_for(shared, 1, _threads_of_kernel(), names)
     preload = [*sending.preloads(shared), RunInBackground.__module__]
-    cell = RunningCell(cell_name(filename) or "a cell", cell_id, preload, [job.cell for job in needed])
+    cell = RunningCell(
+        cell_name(filename) or "a cell", cell_id, preload, [job.cell for job in needed], bool(options.ranks)
+    )
     board = pages.board.folder if pages.board else None
     cell.start(RunInBackground(notebook, tree, filename, options, earlier, board, cell.id), shared.segment)
     shared.forget_parcels()
