@@ -1,16 +1,21 @@
 """The switch, background cells and ranks, each beside what it replaces."""
 
+import itertools
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from kernel import kernel, rounded, verdict
 
-QUICK = "total = 0\nfor n in range(9000):\n    total += abs(n)"
+QUICK = {
+    "a call": "total = sum(range({number}, 60_000))",
+    "a loop": "total = {number}\nfor n in range(9000):\n    total += abs(n)",
+}
 UNSHARED = [
     "state = 1\nfor _ in range(3_000_000):\n    state = (state * 31 + 7) % 1009",
     "def fib(n):\n    return n if n < 2 else fib(n - 1) + fib(n - 2)\nfib(31)",
@@ -46,13 +51,15 @@ def switch(notebook):
         notebook.run(f"%parallel {position}")
         return sum(map(notebook.run, cells))
 
-    on, off = in_turns(200, lambda: 1e3 * timed("on", [QUICK]), lambda: 1e3 * timed("off", [QUICK]))
-    yield (
-        "A cell of 1 ms under `%parallel on`, ms with its round trip",
-        on,
-        off,
-        verdict(on - off, 1).replace(":", " ms more:"),
-    )
+    numbers = itertools.count()  # each cell's text is new, as in a notebook, so that no cache knows it
+
+    def quick(position, cell):
+        return 1e3 * timed(position, [cell.format(number=next(numbers))])
+
+    for kind, cell in QUICK.items():
+        on, off = in_turns(200, partial(quick, "on", cell), partial(quick, "off", cell))
+        title = f"A cell of 1 ms with {kind} under `%parallel on`, ms with its round trip"
+        yield title, on, off, verdict(on - off, 1).replace(":", " ms more:")
     on, off = in_turns(9, lambda: timed("on", UNSHARED), lambda: timed("off", UNSHARED))
     yield "Four cells with nothing to share, s", on, off, verdict(on / off, 1.03)
 
