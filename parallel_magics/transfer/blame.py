@@ -103,7 +103,7 @@ def cannot_send(error: Exception, culprit: object, roots: Mapping[str, object], 
     found = _find(culprit, roots)
     where = f"`{found.path}`" if found else f"part of `{last}`"
     if isinstance(error, Refused):
-        advice = f"{error.cure} Or {cure[:1].lower()}{cure[1:]}" if error.cure else cure
+        advice = f"{error.cure} Or {cure[:1].lower()}{cure[1:]}" if error.cure and cure else error.cure or cure
         made = CannotSend(f"{where} is {error}, which cannot be sent.\n{advice}")
     else:
         why = message_of(error) or type(error).__name__
