@@ -171,3 +171,45 @@ def test_a_generic_function_can_be_explained(notebook):
 def test_a_comprehension_whose_lambdas_do_not_last_is_still_shared(notebook):
     setup = "def best(): return [max([1, 2], key=lambda k: k * work(n, 0.02)) for n in range(40)]"
     assert compare(notebook, f"{setup}\npm.map(abs, [1, 2], workers=2)", "out = best()", "out") < 40
+
+
+READERS = """
+import functools, operator
+level, seen = 0, []
+def adds(total, value):
+    global level
+    level += 1
+    return total + value
+def notes(value): return seen.append(value) or value
+def noting(): return notes
+def values(): return READER
+pm.map(abs, [1, 2], workers=2)
+"""
+VALUES = "(work(n, 0.02) + level + len(seen) for n in range(30))"
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "functools.reduce(adds, VALUES)",
+        "max(VALUES, key=notes)",
+        "max(VALUES, key=noting())",
+        "min((print('made', n) or work(n, 0.02) for n in range(30)), key=lambda n: print('judged', n) or n)",
+    ],
+)
+def test_a_reader_whose_function_acts_gets_one_value_at_a_time(notebook, reader):
+    setup = READERS.replace("READER", reader.replace("VALUES", VALUES))
+    assert compare(notebook, setup, "out = values()", "out, level, seen") == 30
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "functools.reduce(operator.add, VALUES)",
+        "functools.reduce(lambda a, b: a + b, VALUES)",
+        "max(VALUES, key=lambda n: -abs(n - 3))",
+    ],
+)
+def test_a_reader_whose_function_only_computes_leaves_the_values_to_workers(notebook, reader):
+    setup = READERS.replace("READER", reader.replace("VALUES", VALUES))
+    assert compare(notebook, setup, "out = values()", "out") < 30

@@ -26,6 +26,8 @@ _UNCHANGING = frozenset({"name", "mode", "encoding", "fieldnames", "dialect", "d
 _SETTERS = frozenset({"localcontext", "rc_context", "config_context", "catch_warnings", "redirect_stdout"})
 _LOOK_FOR_FILES = frozenset({"exists", "isfile", "is_file"})
 _PRINT_OR_LOG = frozenset({"print", "pprint", "display", "debug", "info", "warning", "warn", "error", "exception"})
+_CHANGES = Effect.CHANGES_RECEIVER | Effect.CHANGES_FIRST | Effect.CHANGES_SECOND | Effect.SETS_PROCESS
+_ACTS = _CHANGES | Effect.SHOWS | Effect.SEEDS | Effect.READS_NEXT | Effect.REMOVES | Effect.STARTS_PROGRAM
 
 
 def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_output: bool) -> str | None:
@@ -55,6 +57,22 @@ def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_o
     if minds_output and _PRINT_OR_LOG & code.words and _PRINT_OR_LOG & work.words:
         return f"Both its iterable and its body print or log, and their lines must alternate. {_LIST_IT}"
     return None
+
+
+def only_computes(function: object) -> bool:
+    """Return whether a function visibly changes, prints and draws nothing.
+
+    Then it does not matter whether it is called between the items of a generator, or after workers have made them all.
+    """
+    if not callable(function):
+        return False
+    code = callees([function])
+    effects = calls.of_code(code) | calls.of_function(function, getattr(function, "__name__", ""))
+    if effects & _ACTS or _PRINT_OR_LOG & code.words or draws.is_likely_in(code.words, code.objects):
+        return False
+    summaries = [names_in(each) for each, _ in code.scopes]
+    assigns = any(each.written or each.written_cells or each.stored_attributes for each in summaries)
+    return not (assigns or _changed_by(code) or traces.leaves_traces(code))
 
 
 def _code_of(reach: Reach) -> Callees:

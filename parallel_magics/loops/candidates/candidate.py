@@ -23,6 +23,7 @@ from parallel_magics.jobs.input import sources
 from parallel_magics.jobs.job import Job
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.run import Setback
+from parallel_magics.loops.analysis import read_ahead
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.candidates import applies, datasets_, numpy_
@@ -52,6 +53,10 @@ _MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook i
 _SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
 _WORTH_NEW_WORKERS = 0.7  # seconds of work that justify starting workers, or having them import a library
 _SOONER = "To have them ready for a first loop, run %workers start after your imports."
+_READER_ACTS = Setback(
+    "the function that gets its generator's values may change or print something between one value and the next",
+    "If the values can all be made first, put them in a list.",
+)
 # Returns the other arguments of a `zip` around the loop, which may end it early. None if there is no such `zip`.
 Bounds = Callable[[], Iterable[Any]] | None
 
@@ -136,11 +141,16 @@ class CandidateLoop(Inert):
         """
         return self.returns.pop(threading.get_ident(), None)
 
-    def suits(self, reader: Any) -> bool:
+    def suits(self, reader: Any, callback: Any = None) -> bool:
         """Return whether values may be computed ahead of `reader`, which by its name takes all and changes nothing.
 
         A function of the user's may have the same name. NumPy's functions tell a generator from other iterators.
+        `callback` is a function that the reader calls between two values, such as the `key` of `max`.
         """
+        if callback is not None and not read_ahead.only_computes(callback):
+            self.why = _READER_ACTS
+            self.rest()
+            return False
         owner = reader.__func__ if type(reader) is MethodType else reader
         if type(owner) is FunctionType or isinstance(owner, type):
             return not is_users(owner)

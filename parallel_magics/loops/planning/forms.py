@@ -267,7 +267,7 @@ class _HookInserter:
             return None
         filled = _receiver(node.func) if Effect.CHANGES_RECEIVER in effects else None
         reader = node.func if _is_plain(node.func) else None
-        consume = functools.partial(self._consumed, filled=filled, reader=reader)
+        consume = functools.partial(self._consumed, filled=filled, reader=_with_callback(reader, node))
         if name in _KEEPS_VALUES and reader:
             consume = functools.partial(self._kept, reader=reader)
         arguments = [consume(each) if n == position else self.visit(each) for n, each in enumerate(node.args)]
@@ -299,6 +299,22 @@ class _HookInserter:
 def _condition(reader: ast.expr | None) -> str:
     """Return the template of the test for whether a lazy iterable's hook is to be used."""
     return "CANDIDATE.on and CANDIDATE.suits(READER)" if reader else "CANDIDATE.on"
+
+
+def _with_callback(reader: ast.expr | None, call: ast.Call) -> ast.expr | None:
+    """Return the arguments for `CandidateLoop.suits`: the reader, and any function that it calls between two values.
+
+    That function is the first argument of `reduce`, or a `key`. It is given as `...` if it cannot be evaluated twice.
+    """
+    keys = [each.value for each in call.keywords if each.arg == "key" and callee(call) != "sorted"]
+    callback = call.args[0] if callee(call) == "reduce" else next(iter(keys), None)
+    if callback is None or (isinstance(callback, ast.Call) and callee(callback) in ("itemgetter", "attrgetter")):
+        return reader
+    is_lambda = isinstance(callback, ast.Lambda) and not (callback.args.defaults or callback.args.kw_defaults)
+    unknown = expression("...", call)
+    callback = callback if is_lambda or _is_plain(callback) else unknown
+    both = expression("(READER, CALLBACK)", call, READER=reader or unknown, CALLBACK=callback)
+    return ast.copy_location(ast.Starred(both, ast.Load()), call)
 
 
 def _receiver(method: ast.expr) -> ast.expr:
