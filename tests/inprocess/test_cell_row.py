@@ -127,3 +127,15 @@ def test_long_urls_keep_their_host_and_their_end_and_backticks_are_no_markup():
     shown = text.glance(f"https://example.org/{'folder/' * 40}page-17.html")
     assert shown.startswith("'https://example.org/") and shown.endswith("page-17.html'") and len(shown) <= 120
     assert text.place("cell [1]", 2, "run('`a`')").count("`") == 2
+
+
+@pytest.mark.parametrize(
+    "body", ["[slow(n) // (30 - n) for n in range(40)]", "for n in range(40): slow(n) // (30 - n)"]
+)
+def test_an_error_in_a_found_loop_ends_its_row_at_the_item_that_raised(notebook, body):
+    notebook.run(f"def slow(n): return time.sleep(0.02) or n\ndef run():\n    {body}\npm.map(abs, [1, 2], workers=2)")
+    notebook.parallel("run()", raises="ZeroDivisionError")
+    notebook.run("""
+        row = pm.snapshot()["jobs"][0]
+        assert row["state"] in ("stopped", "failed") and (row["done"], row["total"]) == (30, 40), row
+    """)

@@ -58,6 +58,7 @@ def test_a_cells_own_line_wins(switched):
 )
 def test_errors_are_pythons_own(switched, cell, error):
     assert "parallel_magics" not in switched.run(cell, raises=error).traceback
+    switched.run("assert all(job['state'] != 'running' for job in pm.snapshot()['jobs'] if 'Loop' in job['label'])")
 
 
 def test_a_cell_may_await(switched):

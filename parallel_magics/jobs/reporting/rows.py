@@ -32,6 +32,9 @@ class Activity(Protocol):
 
     def cancel(self) -> None: ...
 
+    def on_cell_end(self) -> None:
+        """Leave the row, unless this activity outlives its cell."""
+
 
 class MonitorRow:
     """One row of the monitor, with one bar and one Cancel button, for nested activities. Shows the outermost."""
@@ -83,8 +86,10 @@ class MonitorRow:
         running.pop(self.id, None)
 
     def close(self) -> None:
-        """Record that the row's cell has ended. The row ends too, unless an activity still runs."""
+        """Record that the row's cell has ended. The row ends too, unless a job still runs."""
         self.is_open = False
+        for activity in self.activities[::-1]:
+            activity.on_cell_end()
         if not self.activities:
             self._list_as_ended()
 

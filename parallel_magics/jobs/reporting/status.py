@@ -104,6 +104,9 @@ class Status:
         self._start_clock(job)
         self.post(job)
 
+    def on_cell_end(self) -> None:
+        """Do nothing, since a job leaves its row when it ends, and a stream may go on in a later cell."""
+
     def renew(self) -> None:
         """Take a new id for the run after a setback, so that workers and the monitor can tell it from the last."""
         old, self.id = self.id, new_number()

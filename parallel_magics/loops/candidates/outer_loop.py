@@ -25,7 +25,7 @@ class OuterLoop:
     def __init__(self, row: rows.MonitorRow, label: str, total: int | None, warm_up: WarmUp, shows: bool) -> None:
         self.label, self._row, self._total, self._warm_up = label, row, total, warm_up
         self._started, self._speed, self._jobs_before = time.perf_counter(), Speed(0), row.inner_jobs
-        self._done, self._is_cancelled = 0, False
+        self._done, self._is_cancelled, self._earlier_entry = 0, False, row.last
         self._lock = threading.Lock()  # the sampler's thread updates the bar too
         self._progress = Progress(label, self.counts, row, self._speed, shows, [])
         row.add(self)
@@ -67,18 +67,33 @@ class OuterLoop:
         """Make the loop raise at its next item. Jobs inside the loop are cancelled separately."""
         self._is_cancelled = True
 
+    def on_cell_end(self) -> None:
+        """End the display of a loop that an error has left, which the error's traceback would keep open."""
+        self.close(has_ended=False)
+
+    def _finished_job(self) -> dict[str, Any] | None:
+        """Return the last entry of this loop's own job, if that has run some items and left the rest to the kernel."""
+        last = self._row.last
+        is_own = last and last is not self._earlier_entry and last["label"] == self.label
+        return last if last and is_own and last["state"] == "finished" else None
+
     def close(self, has_ended: bool) -> None:
         """End the display when Python leaves the loop: because its input `has_ended`, or by `break` or an error."""
         with self._lock:
+            if self not in self._row.activities:
+                return
+            job = self._finished_job()
+            self._done = max(self._done, job["done"] if job else 0)
             self._done, last = self._total or self._done if has_ended else self._done, None
             life = (
                 Life(JobState.FINISHED)
                 if has_ended
                 else Life(JobState.STOPPED, JobEvent.CANCEL if self._is_cancelled else JobEvent.DROP)
             )
-            if self._is_shown:
+            is_shown = self._is_shown
+            if is_shown or (job and self._total and not has_ended):
                 last = self.entry() | {"state": life.word, "ended": time.perf_counter()}
             self._row.remove(self, last)
-            if last:
+            if is_shown:
                 self._progress.close(life, None)
             del self._progress  # it refers back to this object, which would be a reference cycle
