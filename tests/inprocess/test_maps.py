@@ -159,6 +159,7 @@ def test_a_serial_map_reads_each_item_only_when_its_turn_has_come(notebook):
             for n in range(3): yield log.append(f"read {n}") or n
         stream = pm.imap(lambda n: log.append(f"ran {n}"), source(), serial=True)
         assert log == [] and next(stream) is None and log == ["read 0", "ran 0"]
+        stream.close()
         log.clear(), pm.map(lambda n: log.append(f"ran {n}"), source(), serial=True)
         assert log == [f"{verb} {n}" for n in range(3) for verb in ("read", "ran")]
     """)

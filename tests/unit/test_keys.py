@@ -12,6 +12,7 @@ import pytest
 
 from parallel_magics.jobs.store import syntax
 from parallel_magics.jobs.store.versions import Version
+from parallel_magics.transfer import generators
 from parallel_magics.transfer.names import names_in
 
 PRELUDE = """
@@ -105,7 +106,9 @@ def digest_of(tmp_path, code):
         ("root = functools.cache(lambda n: n); root(1)", "root = functools.cache(lambda n: n)"),
     ],
 )
-def test_what_does_not_count(tmp_path, one, other):
+def test_what_does_not_count(tmp_path, monkeypatch, one, other):
+    # The user's code is searched for signs of seeding, and the other tests' files would count as such code.
+    monkeypatch.setattr(generators, "_users_sources", lambda: iter([PRELUDE, one, other]))
     assert digest_of(tmp_path, one) == digest_of(tmp_path, other)
 
 
