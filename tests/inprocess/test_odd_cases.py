@@ -213,3 +213,13 @@ def test_a_reader_whose_function_acts_gets_one_value_at_a_time(notebook, reader)
 def test_a_reader_whose_function_only_computes_leaves_the_values_to_workers(notebook, reader):
     setup = READERS.replace("READER", reader.replace("VALUES", VALUES))
     assert compare(notebook, setup, "out = values()", "out") < 30
+
+
+def test_calls_that_begin_quick_and_become_slow_are_shared(notebook):
+    notebook.run("""
+        import numpy as np
+        def uneven(n): return 0 if n < 300 else sum(range(2000)) and os.getpid()
+        pm.map(lambda _: np.pi, [1, 2], workers=2)
+    """)
+    notebook.parallel("pids = np.vectorize(uneven)(np.arange(60_000))")
+    notebook.run("assert not pids[:300].any() and pids[300:].all() and set(pids[300:]) - {os.getpid()}")

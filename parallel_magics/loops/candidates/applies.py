@@ -33,6 +33,7 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that a second pass of pandas takes the same path
+_TIMED_THROUGHOUT = 16e-6  # seconds of a call that is worth timing every time; timing adds a few hundredths
 _OWN_KEYWORDS = ("func", "arg")  # the keywords by which pandas takes the user's function
 
 
@@ -246,7 +247,8 @@ class Calls:
             left, done if self._by_rows else argument
         )
         if not (is_worth and candidate.has_workers(warm_up, left) and self._start(argument, more, keywords)):
-            patience = (done + left) // 8 if warm_up.each > LEAST_ITEM / 5 else 0  # later calls may be slower
+            # Later calls may be slower, so timing goes on for as long as it costs little beside the calls themselves.
+            patience = (done + left) * min(1, warm_up.each / _TIMED_THROUGHOUT)
             is_hopeless = candidate.why or (done > max(256, patience) and warm_up.seconds < done * LEAST_ITEM / 2)
             if not is_hopeless and (done < max(_MOST_KEPT, patience) or warm_up.is_waiting):
                 self._stretch, self._seconds = warm_up.next_stretch(left), 0.0
