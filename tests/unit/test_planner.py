@@ -13,7 +13,7 @@ from parallel_magics.errors import ParallelError, UnsafeLoop
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import copied
-from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.facts import Facts, is_immutable
 from parallel_magics.loops.analysis.iterable import reach_of
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import mending, programs
@@ -218,3 +218,13 @@ def test_an_effect_belongs_to_what_is_called_and_not_to_its_name():
 def test_a_function_with_nonlocal_assigns_only_the_variables_that_it_does_not_hold():
     found = usage(*ast.parse("def f(a):\n  def g():\n    nonlocal a, b\n    a = b = c").body)
     assert (found.later, found.binds_later) == ({"b", "c"}, {"b"})
+
+
+def test_a_value_is_known_to_be_mutable_without_being_read():
+    class Unread:
+        def __reduce_ex__(self, protocol):
+            reads.append(self)
+
+    reads = []
+    assert is_immutable((1, frozenset({"a", (2.0, None)})))
+    assert not is_immutable((1, ([],))) and not is_immutable((Unread(),)) and not reads

@@ -15,13 +15,13 @@ from parallel_magics.loops.analysis.usage import remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.callees import Callees, callees
-from parallel_magics.transfer.kinds import dataframe_types, is_value_type, loaded
+from parallel_magics.transfer.kinds import ATOMS, dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.names import attribute_words, names_in
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.pickling import Packing
 from parallel_magics.transfer.tracking import trees
 from parallel_magics.transfer.tracking.changes import Watch
-from parallel_magics.transfer.tracking.state import objects_in
+from parallel_magics.transfer.tracking.state import objects_in, reader_for
 from parallel_magics.transfer.withholding import pack_what_can, pack_withholding
 
 
@@ -63,7 +63,14 @@ def is_immutable(obj: object) -> bool:
 
     The planner treats a loop's target with such a value as a constant, which no call can have changed.
     """
-    return is_value_type(type(obj)) or all(isinstance(part, tuple | frozenset) for part in Watch().add([obj]).objects())
+    stack, seen = [] if is_value_type(type(obj)) else [obj], set[int]()
+    while stack:  # it stops at the first part that can change, since reading a whole figure or model takes long
+        if id(part := stack.pop()) not in seen and type(part) not in ATOMS and (read := reader_for(type(part))):
+            if not isinstance(part, tuple | frozenset):
+                return False
+            seen.add(id(part))
+            stack += read(part, ()).parts
+    return True
 
 
 @dataclass
