@@ -42,10 +42,11 @@ def summary(group):
     return group["price"].sum() + spin(2 * MILLISECOND)
 
 def trial():
-    return random.random() * spin(MILLISECOND // 50) > 1
+    spin(MILLISECOND // 50)
+    return random.random() < 0.7
 
 def frequency(trials):
-    return round(sum(trial() for _ in range(trials)) / trials)
+    return round(sum(trial() for _ in range(trials)) / trials, 1)
 
 def small(x):
     for k in (1, 2, 3):
