@@ -87,11 +87,12 @@ def background(notebook):
 def ranks(notebook):
     def by_torchrun():
         with tempfile.TemporaryDirectory() as folder:
-            ending = "result = train()\nif __import__('os').environ['RANK'] == '0': print(list(result))"
+            ending = "result = train()\nif __import__('os').environ['RANK'] == '0': print(list(result), flush=True)"
             (script := Path(folder) / "train.py").write_text(TRAIN + ending)
             command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
             began = time.time()
-            first, step = json.loads(subprocess.run([*command, script], capture_output=True, check=True).stdout)
+            # Its exit status is ignored, since gloo sometimes aborts a rank that has finished and is exiting.
+            first, step = json.loads(subprocess.run([*command, script], capture_output=True, check=False).stdout)
         return first - began, 1e3 * step
 
     def by_launch():
