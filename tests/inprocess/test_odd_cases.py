@@ -188,6 +188,10 @@ pm.map(abs, [1, 2], workers=2)
 VALUES = "(work(n, 0.02) + level + len(seen) for n in range(30))"
 
 
+def setup_for(reader):
+    return READERS.replace("READER", reader.replace("VALUES", VALUES))
+
+
 @pytest.mark.parametrize(
     "reader",
     [
@@ -198,8 +202,7 @@ VALUES = "(work(n, 0.02) + level + len(seen) for n in range(30))"
     ],
 )
 def test_a_reader_whose_function_acts_gets_one_value_at_a_time(notebook, reader):
-    setup = READERS.replace("READER", reader.replace("VALUES", VALUES))
-    assert compare(notebook, setup, "out = values()", "out, level, seen") == 30
+    assert compare(notebook, setup_for(reader), "out = values()", "out, level, seen") == 30
 
 
 @pytest.mark.parametrize(
@@ -211,8 +214,7 @@ def test_a_reader_whose_function_acts_gets_one_value_at_a_time(notebook, reader)
     ],
 )
 def test_a_reader_whose_function_only_computes_leaves_the_values_to_workers(notebook, reader):
-    setup = READERS.replace("READER", reader.replace("VALUES", VALUES))
-    assert compare(notebook, setup, "out = values()", "out") < 30
+    assert compare(notebook, setup_for(reader), "out = values()", "out") < 30
 
 
 def test_calls_that_begin_quick_and_become_slow_are_shared(notebook):

@@ -109,7 +109,7 @@ def start(tree: ast.Module, filename: str, namespace: dict[str, Any], options: L
     notebook = sending.notebook_state_for(shared, 1, _threads_of_kernel(), names)
     preload = [*sending.preloads(shared), RunInBackground.__module__]
     cell = RunningCell(
-        cell_name(filename) or "a cell", cell_id, preload, [job.cell for job in needed], bool(options.ranks)
+        cell_name(filename) or "a cell", cell_id, preload, [job.cell for job in needed], has_ranks=bool(options.ranks)
     )
     board = pages.board.folder if pages.board else None
     cell.start(RunInBackground(notebook, tree, filename, options, earlier, board, cell.id), shared.segment)

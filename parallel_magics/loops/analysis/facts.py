@@ -62,9 +62,10 @@ def is_immutable(obj: object) -> bool:
     """Return whether neither `obj` nor anything inside it can be changed.
 
     The planner treats a loop's target with such a value as a constant, which no call can have changed.
+    The search stops at the first part that can change, since a whole figure or model takes long to read.
     """
     stack, seen = [] if is_value_type(type(obj)) else [obj], set[int]()
-    while stack:  # it stops at the first part that can change, since reading a whole figure or model takes long
+    while stack:
         if id(part := stack.pop()) not in seen and type(part) not in ATOMS and (read := reader_for(type(part))):
             if not isinstance(part, tuple | frozenset):
                 return False

@@ -27,7 +27,8 @@ _SETTERS = frozenset({"localcontext", "rc_context", "config_context", "catch_war
 _LOOK_FOR_FILES = frozenset({"exists", "isfile", "is_file"})
 _PRINT_OR_LOG = frozenset({"print", "pprint", "display", "debug", "info", "warning", "warn", "error", "exception"})
 _CHANGES = Effect.CHANGES_RECEIVER | Effect.CHANGES_FIRST | Effect.CHANGES_SECOND | Effect.SETS_PROCESS
-_ACTS = _CHANGES | Effect.SHOWS | Effect.SEEDS | Effect.READS_NEXT | Effect.REMOVES | Effect.STARTS_PROGRAM
+# A function that makes a call with one of these effects does more than compute its result.
+_SIDE_EFFECTS = _CHANGES | Effect.SHOWS | Effect.SEEDS | Effect.READS_NEXT | Effect.REMOVES | Effect.STARTS_PROGRAM
 
 
 def why_in_order(reach: Reach, work: Callees, items: Collection[object], minds_output: bool) -> str | None:
@@ -68,7 +69,7 @@ def only_computes(function: object) -> bool:
         return False
     code = callees([function])
     effects = calls.of_code(code) | calls.of_function(function, getattr(function, "__name__", ""))
-    if effects & _ACTS or _PRINT_OR_LOG & code.words or draws.is_likely_in(code.words, code.objects):
+    if effects & _SIDE_EFFECTS or _PRINT_OR_LOG & code.words or draws.is_likely_in(code.words, code.objects):
         return False
     summaries = [names_in(each) for each, _ in code.scopes]
     assigns = any(each.written or each.written_cells or each.stored_attributes for each in summaries)

@@ -53,7 +53,7 @@ _MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook i
 _SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
 _WORTH_NEW_WORKERS = 0.7  # seconds of work that justify starting workers, or having them import a library
 _SOONER = "To have them ready for a first loop, run %workers start after your imports."
-_READER_ACTS = Setback(
+_CALLBACK_HAS_EFFECTS = Setback(
     "the function that gets its generator's values may change or print something between one value and the next",
     "If the values can all be made first, put them in a list.",
 )
@@ -148,7 +148,7 @@ class CandidateLoop(Inert):
         `callback` is a function that the reader calls between two values, such as the `key` of `max`.
         """
         if callback is not None and not read_ahead.only_computes(callback):
-            self.why = _READER_ACTS
+            self.why = _CALLBACK_HAS_EFFECTS
             self.rest()
             return False
         owner = reader.__func__ if type(reader) is MethodType else reader

@@ -25,7 +25,8 @@ class OuterLoop:
     def __init__(self, row: rows.MonitorRow, label: str, total: int | None, warm_up: WarmUp, shows: bool) -> None:
         self.label, self._row, self._total, self._warm_up = label, row, total, warm_up
         self._started, self._speed, self._jobs_before = time.perf_counter(), Speed(0), row.inner_jobs
-        self._done, self._is_cancelled, self._earlier_entry = 0, False, row.last
+        self._done, self._is_cancelled = 0, False
+        self._earlier_entry = row.last  # this may be from an earlier execution of the loop, which has the same label
         self._lock = threading.Lock()  # the sampler's thread updates the bar too
         self._progress = Progress(label, self.counts, row, self._speed, shows, [])
         row.add(self)
@@ -72,7 +73,7 @@ class OuterLoop:
         self.close(has_ended=False)
 
     def _finished_job(self) -> dict[str, Any] | None:
-        """Return the last entry of this loop's own job, if that has run some items and left the rest to the kernel."""
+        """Return the last entry of this loop's own job, if it has had one and that ended without an error."""
         last = self._row.last
         is_own = last and last is not self._earlier_entry and last["label"] == self.label
         return last if last and is_own and last["state"] == "finished" else None
@@ -80,7 +81,7 @@ class OuterLoop:
     def close(self, has_ended: bool) -> None:
         """End the display when Python leaves the loop: because its input `has_ended`, or by `break` or an error."""
         with self._lock:
-            if self not in self._row.activities:
+            if self not in self._row.activities:  # the cell's end has closed it already
                 return
             job = self._finished_job()
             self._done = max(self._done, job["done"] if job else 0)
@@ -91,6 +92,7 @@ class OuterLoop:
                 else Life(JobState.STOPPED, JobEvent.CANCEL if self._is_cancelled else JobEvent.DROP)
             )
             is_shown = self._is_shown
+            # The job's entry says that it has finished, which is not true of a loop that was left early.
             if is_shown or (job and self._total and not has_ended):
                 last = self.entry() | {"state": life.word, "ended": time.perf_counter()}
             self._row.remove(self, last)
