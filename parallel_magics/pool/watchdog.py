@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from parallel_magics.errors import tell_of_fault
 from parallel_magics.pool.stalls import StallWatch
+from parallel_magics.system.pauses import Pauses
 
 if TYPE_CHECKING:
     from parallel_magics.pool.engine import Engine
@@ -25,9 +26,9 @@ def start_watchdog(engine: "Engine") -> None:
 
 def _watch(engine: "Engine", launcher: object) -> None:
     """Read the pool's channels when no other thread does, and call `_look` each second, until `launcher` ends."""
-    stalls, next_look = StallWatch(), 0.0
+    stalls, pauses, next_look = StallWatch(), Pauses(), 0.0
     while engine.launcher is launcher:
-        time.sleep(_ROUND)
+        pauses.wait(time.sleep, _ROUND if engine.accounts else _ROUND * pauses.slowing)
         try:
             if time.perf_counter() - engine.reactor.last_pumped > _ROUND / 2:
                 engine.pump(0)
@@ -49,8 +50,9 @@ def _look(engine: "Engine", stalls: StallWatch) -> None:
 
 def repeat(look: Callable[[], None], seconds: float, goes_on: Callable[[], bool], name: str) -> None:
     """Call `look` at this interval while `goes_on()` is true. Report its errors under `name`, and carry on."""
+    pauses = Pauses()
     while goes_on():
-        time.sleep(seconds)
+        pauses.wait(time.sleep, seconds * pauses.slowing)
         try:
             look()
         except Exception as error:

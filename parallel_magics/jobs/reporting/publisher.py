@@ -17,6 +17,7 @@ from parallel_magics.jobs.reporting import displays, rows, status
 from parallel_magics.jobs.reporting.output import shell
 from parallel_magics.pool import pages
 from parallel_magics.pool.engine import engines
+from parallel_magics.system.pauses import Pauses
 from parallel_magics.telemetry.board import FORMAT, KERNEL, Board
 from parallel_magics.telemetry.gpu_memory import own_figures
 from parallel_magics.telemetry.lanes import UNCLAIMED
@@ -150,11 +151,11 @@ class Publisher:
 
     def _run(self, board: Board, page: Page, mailbox: system.files.Mailbox) -> None:
         """Serve the sidebar's requests and publish the state, until `stop`. This is the thread's main loop."""
-        next_round = written = 0.0
+        next_round, written, pauses = 0.0, 0.0, Pauses()
         while self._thread is threading.current_thread():
             active = self._rung or rows.running or self._is_loading()
-            due = max(written + _QUICKEST, 0 if active else next_round)
-            for request in mailbox.collect(max(0, due - time.perf_counter())).split():
+            due = max(written + _QUICKEST * pauses.slowing, 0 if active else next_round)
+            for request in pauses.wait(mailbox.collect, max(0, due - time.perf_counter())).split():
                 try:
                     self._serve(request, board, page)
                 except Exception as error:
@@ -167,7 +168,7 @@ class Publisher:
             except Exception as error:
                 tell_of_fault("the stopping of a stream", error)
             if written >= next_round:
-                next_round = written + _ROUND
+                next_round = written + _ROUND * pauses.slowing
                 self._guarded(functools.partial(self._look_around, page))
             self._guarded(functools.partial(self._publish, board))
 

@@ -22,6 +22,7 @@ from parallel_magics.loops.candidates.head_start import HeadStart
 from parallel_magics.loops.candidates.search import Search
 from parallel_magics.loops.planning.forms import SEES_FRAME
 from parallel_magics.patches import Patches
+from parallel_magics.system.pauses import Pauses
 
 _INTERVAL, _IDLE_TICKS = 0.05, 40  # seconds between samples, and ticks without a cell before the thread sleeps
 _SLOW = 0.3  # seconds in the kernel below which a cell needs no explanation
@@ -58,8 +59,8 @@ class _Clock:
 
     def _run(self) -> None:
         """Tick at each interval, and sleep once no cell has run for a while."""
-        idle = 0
-        while self._is_awake.wait() and not self._is_closed.wait(_INTERVAL):
+        idle, pauses = 0, Pauses()
+        while self._is_awake.wait() and not pauses.wait(self._is_closed.wait, _INTERVAL * pauses.slowing):
             idle = 0 if self._tick() else idle + 1
             if idle > _IDLE_TICKS:
                 self._is_awake.clear()
@@ -94,6 +95,7 @@ class Sampler:
     def __init__(self, search: Search, namespace: dict[str, Any], outside: FrameType) -> None:
         self._search, self._namespace, self._watched = search, namespace, threading.get_ident()
         self._stacks: defaultdict[tuple[_Line, ...], float] = defaultdict(float)  # seconds sampled in each stack
+        self._latest: tuple[_Line, ...] = ()  # the last sample's stack, if it counted as time in the kernel
         self._outside = outside  # the frames from here up are not the cell's
         self._started = self._last = time.perf_counter()
         self._wake_at = 0.5  # the cell's age at which idle hooks are next switched on
@@ -114,10 +116,12 @@ class Sampler:
     def _sample(self) -> None:
         """Sample the cell's stack, drive head starts, update the bar, and wake idle hooks."""
         now, stack = time.perf_counter(), self._stack(sys._current_frames().get(self._watched))
+        self._latest = ()
         if stack and not self._search.sharing:
             head_start = next(filter(HeadStart.attend, list(self._search.head_starts)), None)
             if not (head_start and head_start.has_job):
                 self._stacks[stack] += now - self._last
+                self._latest = stack
         self._last = now
         self._search.on_tick()
         if (row := rows.of_cell()) and (outermost := row.outermost) and not outermost.is_job:
@@ -145,6 +149,8 @@ class Sampler:
         self._clock.remove(self)
         with self._lock:  # wait for a sample that has begun
             self.seconds = time.perf_counter() - self._started
+            if self._latest:
+                self._stacks[self._latest] += self._started + self.seconds - self._last
             self.kernel_seconds = sum(self._stacks.values())
             del self._outside
 
