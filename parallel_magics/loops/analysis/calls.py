@@ -194,6 +194,9 @@ _NEEDS_OWNER = E.PURE | E.QUICK | E.DRAWS | E.WRITES_SECOND | E.WRITES_ELSEWHERE
 # guess only keeps a line in the kernel.
 _HINTS = E.READS_CLOCK | E.GIVES_HANDLE | E.GIVES_ITERATOR | E.GIVES_FIGURE
 _OF_METHODS = E.CHANGES_RECEIVER | E.PURE | E.QUICK  # for methods only: `rows.sort()`, not `np.sort`
+_LISTED_NAMES = frozenset(
+    " ".join(names for row in (_ANY_CLASS, _ANY_LIBRARY, *_LIBRARIES.values()) for names in row.values()).split()
+)
 _DATA_LIBRARIES = frozenset({"array", "builtins", "collections", "numpy", "pandas", "pathlib", "re", "scipy", "torch"})
 
 
@@ -218,7 +221,8 @@ def _of_library(module: str, name: str, is_method: bool = False) -> Effect:
 @functools.lru_cache(maxsize=4096)
 def of_name(name: str) -> Effect:
     """Return what a call may do when only the name of the function or method is known."""
-    return _union(_of_library(library, name, is_method=True) for library in _LIBRARIES)
+    libraries = _LIBRARIES if name in _LISTED_NAMES else ()
+    return _union(_of_library(library, name, is_method=True) for library in libraries)
 
 
 def of_function(function: Any, name: str) -> Effect:

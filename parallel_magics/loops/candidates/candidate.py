@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, Protocol
 
@@ -26,6 +26,7 @@ from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis import read_ahead
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.usage import calls_in
 from parallel_magics.loops.candidates import applies, datasets_, numpy_
 from parallel_magics.loops.candidates.filling import Filled
 from parallel_magics.loops.candidates.frames import FrameVariables
@@ -117,8 +118,8 @@ class CandidateLoop(Inert):
         self._idle = 0  # how many entries in a row have been cheap
         self._jobs, self._busy = 0, threading.Lock()  # the lock is held while one of this loop's jobs is open
         self.number = 0  # its position in its `Search`, by which a store identifies it
-        has_call = form.shape in (Shape.MAP, Shape.METHOD) or any(isinstance(n, ast.Call) for n in ast.walk(form.node))
-        self.costs.is_to_keep = bool(owner.options.job.keep) and function is None and has_call
+        if owner.options.job.keep and function is None:
+            self.costs.is_to_keep = form.shape in (Shape.MAP, Shape.METHOD) or bool(calls_in(form.node))
         self._lessons = Lessons()
         self._may_draw: bool | None = None
         self._sites: dict[object, tuple[Site, Memo]] = {}
@@ -393,7 +394,9 @@ class CandidateLoop(Inert):
                 yield _Stretch(False, items)
                 return
             count, started = warm_up.next_stretch(left), time.perf_counter()
-            with self._head_start(iterator, iterable, frame, function, warm_up, bounds) as head_start:
+            is_first = not (warm_up.done or warm_up.each or bounds)
+            early = self._head_start(iterator, iterable, frame, function, warm_up) if is_first else nullcontext()
+            with early as head_start:
                 yield _Stretch(False, itertools.chain((first,), itertools.islice(items, count - 1)))
                 self.note(warm_up, min(count, left or count), seconds := time.perf_counter() - started)
                 self.costs.weigh_results(seconds, returning)
@@ -405,10 +408,10 @@ class CandidateLoop(Inert):
 
     @contextmanager
     def _head_start(
-        self, iterator: Iterator[Any], iterable: Any, frame: FrameType, function: Any, warm_up: WarmUp, bounds: Bounds
+        self, iterator: Iterator[Any], iterable: Any, frame: FrameType, function: Any, warm_up: WarmUp
     ) -> Iterator[HeadStart | None]:
         """Let the sampler's thread start later items in workers, while the kernel runs an untimed first item."""
-        if warm_up.done or warm_up.each or bounds or not foresight.matches_plain_python(self.owner.options.job):
+        if not foresight.matches_plain_python(self.owner.options.job):
             yield None
             return
         jobs = self.owner.jobs

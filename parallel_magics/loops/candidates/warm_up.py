@@ -155,10 +155,10 @@ class WarmUp:
     def next_stretch(self, left: int | None) -> int:
         """Return how many items to run before the next decision."""
         is_nearly_over = left and self.done > 64 and left * self._costs.latest < _LEAST_SAMPLE
-        longest = max(16, left // 4) if left and not is_nearly_over else _LONGEST_STRETCH
+        is_tiny = self._costs.latest < LEAST_ITEM / 5
+        longest = max(16, left // (2 if is_tiny else 4)) if left and not is_nearly_over else _LONGEST_STRETCH
         timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self._costs.latest if self.done else math.inf
-        growth = 16 if self._costs.latest < LEAST_ITEM / 5 else 4
-        return max(1, int(min(growth * self._stretch, longest, timely)))
+        return max(1, int(min((16 if is_tiny else 4) * self._stretch, longest, timely)))
 
     def outlasts(self, wait: float, left: int | None, workers: int) -> bool:
         """Return whether items are so slow that waiting for workers costs less than running one more in the kernel."""

@@ -16,6 +16,8 @@ _MOST = 64  # the most statements in one loop, since Python limits a chain of `e
 
 def with_loops(block: list[ast.stmt], is_users: Callable[[str], bool]) -> list[ast.stmt]:
     """Return the block with a loop in place of each series of independent statements that call one user function."""
+    if sum(isinstance(each, ast.Assign | ast.Expr) for each in block) < 2:
+        return block
     made, run, functions = list[ast.stmt](), list[ast.stmt](), set[str]()
     for statement in block:
         called = {name for name in _called_by(statement) if is_users(name)}
