@@ -478,6 +478,19 @@ def test_the_bar_the_row_and_the_status_bar_have_the_true_count_and_cancel_stops
     release(lab, f"{form}-1")
 
 
+def test_an_error_in_a_comprehension_inside_a_call_ends_the_row(lab):
+    failing = "def survey(): return [item(n) / (n - 6) for n in range(8)]"
+    start(lab, "error.ipynb", f"FORM = 'error'\n%workers start -n 2{COUNTED}{failing}", FORMS["call"])
+    lab.run(2)
+    expect(lab.panel.locator(".pm-job[data-state=running]")).to_contain_text("4 of 8")
+    release(lab, "error-1")
+    expect(outputs(lab)).to_contain_text("ZeroDivisionError")
+    expect(lab.panel.locator(".pm-job")).to_have_count(1)
+    expect(lab.panel.locator(".pm-job")).to_have_attribute("data-state", "stopped")
+    expect(lab.panel.locator(".pm-job")).to_contain_text("6 of 8")
+    screenshots(lab, "error")
+
+
 def screenshots(lab, name):
     """With SCREENSHOTS set to a folder, save the page in both themes, for a person to look at."""
     for theme in ("Dark", "Light") if (folder := os.environ.get("SCREENSHOTS")) else ():
