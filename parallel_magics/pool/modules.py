@@ -6,7 +6,6 @@ import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -16,7 +15,7 @@ from parallel_magics import system
 from parallel_magics.errors import CannotSend, ParallelWarning, warn
 from parallel_magics.transfer.blame import for_kernel
 from parallel_magics.transfer.names import nested_code
-from parallel_magics.transfer.origin import code_of, module_dict, own_file
+from parallel_magics.transfer.origin import code_of, module_dict, own_module_names
 from parallel_magics.transfer.recompiling import content_of
 
 _EDITED = "has been edited since the kernel imported it"
@@ -42,32 +41,18 @@ def _stamp(file: str) -> object:
     return facts.st_mtime_ns, facts.st_size
 
 
-def _last_module() -> str | None:
-    """Return the name of the latest import, as a cheap sign of whether `sys.modules` must be listed again."""
-    with suppress(RuntimeError):  # another thread has just imported a module
-        return next(reversed(sys.modules))
-    return None
-
-
 class OwnModules:
     """Numbers each version of the user's own modules, so that workers know when to reload one."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._seen: dict[str, _Seen] = {}
-        self._names: list[str] = []
-        self._sign: object = None  # the size and last key of `sys.modules` when `_names` was listed
         self._versions = 0
 
     def versions(self) -> dict[str, tuple[str, int]]:
         """Return the file and version of each of the user's modules, the most recently loaded last."""
-        if (sign := (len(sys.modules), _last_module())) != self._sign:
-            self._sign, self._names = (
-                sign,
-                [name for name, module in list(sys.modules.items()) if own_file(module)],
-            )
         found = {}
-        for name in self._names:
+        for name in own_module_names():
             attributes = module_dict(sys.modules.get(name))
             if attributes.get("__name__") != name or not attributes.get("__file__"):
                 continue

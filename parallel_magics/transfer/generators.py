@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython, ipython_
 from parallel_magics.transfer.kinds import loaded
-from parallel_magics.transfer.origin import is_library, module_dict, own_file, package_of
+from parallel_magics.transfer.origin import is_library, module_dict, own_file, own_module_names, package_of
 
 # By module name: how to get the generator behind that module's functions.
 GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
@@ -123,7 +123,8 @@ def _users_sources() -> Iterator[str]:
 
     They are searched for signs of seeding, where a generator's state cannot show it.
     """
-    files = [*map(own_file, list(sys.modules.values())), module_dict(sys.modules["__main__"]).get("__file__")]
+    modules = map(sys.modules.get, own_module_names())
+    files = [*map(own_file, modules), module_dict(sys.modules["__main__"]).get("__file__")]
     yield from ("".join(linecache.getlines(file)) for file in files if file)
     yield from ("".join(lines) for _, lines in ipython_.cells())
 

@@ -71,6 +71,20 @@ def own_file(module: object) -> str | None:
     return None if is_library_file(file) else file
 
 
+def own_module_names() -> list[str]:
+    """Return the names of the user's own modules that have been imported. It is quick while none is added."""
+    last = None
+    with suppress(RuntimeError):  # another thread has just imported a module
+        last = next(reversed(sys.modules))
+    return _own_module_names(len(sys.modules), last)
+
+
+@functools.lru_cache(maxsize=1)
+def _own_module_names(count: int, last: str | None) -> list[str]:
+    """List the user's modules. The arguments, which describe `sys.modules`, serve only as the cache's key."""
+    return [name for name, module in list(sys.modules.items()) if own_file(module)]
+
+
 def is_library_file(file: str) -> bool:
     """Return whether a file or folder belongs to Python, to this package or to an installed library."""
     is_in_usual_place = os.path.normcase(file).startswith((*_library_folders(), "<frozen "))

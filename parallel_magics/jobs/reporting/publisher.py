@@ -140,12 +140,13 @@ class Publisher:
             self._rung = True
             self._mailbox.wake()
 
-    def tell_of_end(self, job: int) -> None:
-        """Publish that a job has ended.
+    def tell_of_end(self, row: int) -> None:
+        """Publish that a job in this row has ended.
 
-        If the board shows it running, do so at once, since the cell's next line may hold the GIL for a long time.
+        If that has ended a row which the board shows as running, do so at once, since the cell's next line may hold the
+        GIL for a long time.
         """
-        if pages.board and job in self._shown_running:
+        if pages.board and row in self._shown_running and row not in rows.running:
             self._guarded(functools.partial(self._publish, pages.board))
         self.ring()
 
