@@ -5,7 +5,6 @@ import importlib.util
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from parallel_magics.errors import tell_of_fault
 from parallel_magics.jobs import pools
 from parallel_magics.jobs.reporting import status
+from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.origin import SLOW, is_library_file
 from parallel_magics.transfer.shared import library_patches
 
@@ -38,7 +38,7 @@ def leading_imports(cell: str) -> Iterator[str]:
     """
     lines = [line for line in cell.splitlines() if not line.startswith(_HARMLESS_MAGICS)]
     end = next((number for number, line in enumerate(lines) if line.startswith(("%", "!"))), len(lines))
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+    with suppress(SyntaxError, ValueError, RecursionError), cpython.ignoring_warnings():
         for node in ast.parse("\n".join(lines[:end])).body:
             match node:
                 case ast.Import(names):

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from types import CodeType, FunctionType
 
 from parallel_magics import system
 from parallel_magics.errors import CannotSend, ParallelWarning, warn
+from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.blame import for_kernel
 from parallel_magics.transfer.names import nested_code
 from parallel_magics.transfer.origin import code_of, module_dict, own_module_names
@@ -115,7 +115,7 @@ def _differs_from_file(name: str, file: str) -> bool:
     Timestamps cannot answer this, because nothing records when a module was imported.
     """
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with cpython.ignoring_warnings():
             compiled = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
     except (OSError, SyntaxError):
         return True

@@ -10,14 +10,13 @@ import linecache
 import re
 import sys
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics import system
-from parallel_magics.transfer.adapters import ipython_
+from parallel_magics.transfer.adapters import cpython, ipython_
 from parallel_magics.transfer.origin import is_importable, is_library, module_dict
 
 # Workers get these settings in other ways, or they are specific to one process.
@@ -147,7 +146,7 @@ class _CellReader:
     def _read(self, source: str) -> None:
         """Record the imports, assignments and configuring calls in one cell, including the code of its magics."""
         try:
-            with warnings.catch_warnings(action="ignore"):  # they were shown when the cell ran
+            with cpython.ignoring_warnings():  # they were shown when the cell ran
                 tree = ast.parse(source)
         except (SyntaxError, ValueError, RecursionError):
             return

@@ -148,3 +148,11 @@ def test_prints_and_warnings_of_different_items_come_in_their_order(kernel):
     while (message := kernel.client.get_iopub_msg(timeout=120))["msg_type"] != "execute_result":
         streams += [message["content"]["name"]] if message["msg_type"] == "stream" else []
     assert [name for name, _ in itertools.groupby(streams)] == ["stdout", "stderr"] * 4
+
+
+def test_a_warning_from_both_the_kernel_and_workers_is_shown_once_in_each_cell(new_kernel):
+    new_kernel.run(
+        "import warnings\ndef survey(): return [time.sleep(0.02) or warnings.warn('same') for _ in range(40)]"
+    )
+    for _ in range(2):
+        assert new_kernel.run("%%parallel -n 2\nsurvey(), survey();").stderr.count("UserWarning: same") == 1

@@ -182,3 +182,15 @@ def test_a_running_event_loop_is_turned_from_inside_a_task():
         return await asyncio.gather(outer(), asyncio.sleep(0, "beside"))
 
     assert asyncio.run(both()) == [("done", [1], True), "beside"]
+
+
+def test_ignoring_warnings_for_a_while_does_not_show_an_earlier_one_again():
+    def warn():
+        warnings.warn("once", stacklevel=1)
+
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        warn()
+        with cpython.ignoring_warnings():
+            warnings.warn("hidden", stacklevel=1)
+        warn()
+    assert [str(each.message) for each in shown] == ["once"]

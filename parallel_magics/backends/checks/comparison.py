@@ -13,11 +13,11 @@ from typing import Any
 
 from parallel_magics.jobs.ledger import ResultRange
 from parallel_magics.jobs.run import RunSpec, Setback
-from parallel_magics.system.quiet import quietly
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.differences import SAMPLE, differs
 from parallel_magics.transfer.names import changed_in_place, names_in
 from parallel_magics.transfer.origin import SLOW, code_of, own_file
+from parallel_magics.transfer.quiet import quietly
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.worker.messages import Repeat
 

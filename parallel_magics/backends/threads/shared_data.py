@@ -5,7 +5,6 @@ import copy
 import functools
 import operator
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType
@@ -16,6 +15,7 @@ from parallel_magics.backends.threads.calls import Attempt, AttemptState, Thread
 from parallel_magics.backends.threads.helpers import CHANGING, MARK, Helper, Variable, helpers_of
 from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.patches import Patches
+from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.kinds import loaded
@@ -70,7 +70,7 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
     tables, owner_ids = dict[int, _Table](), set(map(id, owners))
     for helper in (each for each in helpers if not variables.isdisjoint(each.added_to | each.used)):
         uses = SharedUses(turns, helper.function.__globals__, containers, owner_ids, tables)
-        with warnings.catch_warnings(action="ignore"):  # the compiler warns about the placeholder
+        with cpython.ignoring_warnings():  # the compiler warns about the placeholder
             made = helper.rewritten(variables, rebound)
         if made:
             function = helper.function

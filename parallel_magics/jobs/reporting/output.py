@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics.transfer.origin import module_dict
 from parallel_magics.worker.messages import LATER, OutputEvent
 from parallel_magics.worker.output import displays
 from parallel_magics.worker.output.capture import weight
@@ -125,9 +126,22 @@ class Output:
         classes = (getattr(sys.modules.get(module), name, None) for module, name in lineage)
         category = next(cls for cls in classes if isinstance(cls, type))
         always = any(action == "always" and issubclass(category, cls) for action, _, cls, _, _ in warnings.filters)
-        if always or (text, category, filename, lineno) not in self._warned:  # once in total, not once per worker
-            self._warned.add((text, category, filename, lineno))
+        if always:
             warnings.showwarning(text, category, filename, lineno)
+        elif (text, category, filename, lineno) not in self._warned:  # once in total, not once per worker
+            self._warned.add((text, category, filename, lineno))
+            _warn_once(text, category, filename, lineno)
+
+
+def _warn_once(text: str, category: type[Warning], filename: str, lineno: int) -> None:
+    """Show a warning unless its module's registry has it, as it does if the kernel has run an item that gave it too."""
+    modules = map(module_dict, list(sys.modules.values()))
+    home = next((each for each in modules if each.get("__file__") == filename), module_dict(sys.modules["__main__"]))
+    registry = home.setdefault("__warningregistry__", {})
+    with suppress(Exception):
+        warnings.warn_explicit(text, category, filename, lineno, home.get("__name__"), registry)
+    if (text, category, lineno) not in registry:  # the item has had other filters than the kernel
+        warnings.showwarning(text, category, filename, lineno)
 
 
 def _flush(stream: Any) -> None:

@@ -3,13 +3,12 @@
 import ast
 import functools
 import os
-import warnings
 from collections import defaultdict
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from parallel_magics.transfer.adapters import ipython_
+from parallel_magics.transfer.adapters import cpython, ipython_
 from parallel_magics.transfer.names import nested_code
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -49,7 +48,7 @@ class _Source(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str | bytes, filename: str) -> _Source:
     """Parse source, and index its functions. A file's source comes as bytes, and is compiled as well."""
-    with warnings.catch_warnings(action="ignore"):
+    with cpython.ignoring_warnings():
         tree = ast.parse(text, filename)
         code = compile(tree, filename, "exec", dont_inherit=True) if isinstance(text, bytes) else None
     definitions = defaultdict(list)

@@ -11,7 +11,6 @@ import pickle
 import sys
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from types import FrameType, FunctionType, MethodType
@@ -26,7 +25,7 @@ from parallel_magics.loops.worker.arguments import FreshRows, Grouped, Plain, Ro
 from parallel_magics.loops.worker.task import Raised, unwrap
 from parallel_magics.system import collector
 from parallel_magics.telemetry.text import glance
-from parallel_magics.transfer.adapters import pandas_
+from parallel_magics.transfer.adapters import cpython, pandas_
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.kinds import all_flat, dataframe_types, loaded
 from parallel_magics.transfer.names import names_in
@@ -325,7 +324,7 @@ class Calls:
             return argument if same_shape else False
 
         # pandas may warn or raise because of the placeholders.
-        with suppress(Exception), warnings.catch_warnings(action="ignore"), collector.Paused():
+        with suppress(Exception), cpython.ignoring_warnings(), collector.Paused():
             self.again(record)
         return found
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from types import FrameType
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 from parallel_magics.loops.candidates import applies
 from parallel_magics.loops.worker.arguments import Slices, Starred
 from parallel_magics.patches import Patches
+from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.kinds import loaded
 
 _LEAST_CALLS = 8  # watching fewer would slow a small, frequent call more than it could gain
@@ -105,7 +105,7 @@ class _ElementCalls(applies.Calls):
             return placeholder
 
         if not found:  # otherwise they were collected earlier, while the workers were starting
-            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            with suppress(Exception), cpython.ignoring_warnings():
                 self.again(record)
         function = Starred(self._function) if more else self._function
         return self._share(function, found[len(self._outcomes) :], itertools.repeat(None))

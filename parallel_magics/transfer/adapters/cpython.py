@@ -5,6 +5,7 @@ self-test that runs at first use, and says what it does when that test fails.
 """
 
 import abc
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -17,16 +18,19 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, ClassVar
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import is_ours
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters.self_tests import self_test
 from parallel_magics.transfer.recipes import Refused
 
 _abc: Any = abc
+_filters_mutated = vars(warnings)["_filters_mutated"]
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _HEADER = object.__basicsize__  # an object's own fields come after so many bytes
 _RECURSION_REMAINING = 3 * _WORD + 2 * ctypes.sizeof(ctypes.c_int)  # its offset in a thread's state, in Python 3.11
@@ -95,7 +99,21 @@ def enum_mixin(cls: Any) -> Any:
 
 def warning_filters_changed() -> None:
     """Tell `warnings` that its filter list was edited directly, so that it drops its cached decisions."""
-    sys.modules["warnings"]._filters_mutated()
+    _filters_mutated()
+
+
+@contextlib.contextmanager
+def ignoring_warnings() -> Iterator[None]:
+    """Ignore all warnings in the block.
+
+    A plain `catch_warnings` makes Python forget which warnings it has shown, so that the user's would appear again.
+    """
+    vars(warnings)["_filters_mutated"] = do_nothing
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        vars(warnings)["_filters_mutated"] = _filters_mutated
 
 
 def _store_locals(frame: FrameType) -> None:

@@ -33,7 +33,8 @@ def _code_blob(code: CodeType, filename: str) -> bytes:  # code from different c
     """Serialize a code object with the source of its cell, for `rebuild.code`."""
     source = ipython_.cell_source(filename) or ""
     known_to_dill = sys.version_info < (3, 15)  # dill reads `co_lnotab`, which Python 3.15 removed
-    return bytes(dill.dumps((code if known_to_dill else marshal.dumps(code), source)))
+    with cpython.ignoring_warnings():  # dill changes the filters
+        return bytes(dill.dumps((code if known_to_dill else marshal.dumps(code), source)))
 
 
 def reduce_code(code: CodeType) -> Recipe:

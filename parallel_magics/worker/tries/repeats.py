@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from parallel_magics.system.quiet import quietly
 from parallel_magics.transfer.differences import differs
 from parallel_magics.transfer.pickling import Loose
+from parallel_magics.transfer.quiet import quietly
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import ChunkResults, Session

@@ -3,8 +3,9 @@
 import contextlib
 import io
 import logging
-import warnings
 from collections.abc import Iterator
+
+from parallel_magics.transfer.adapters import cpython
 
 
 @contextlib.contextmanager
@@ -16,7 +17,7 @@ def quietly() -> Iterator[None]:
         with (
             contextlib.redirect_stdout(nowhere),
             contextlib.redirect_stderr(nowhere),
-            warnings.catch_warnings(action="ignore"),
+            cpython.ignoring_warnings(),
         ):
             yield
     finally:
