@@ -5,18 +5,19 @@ waits for the GIL is woken at each release, nearly always too late to get it, an
 each time. A few threads that wake some times a second can thus slow such a loop by a fifth.
 """
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from parallel_magics.system.machine import thread_waits
+
 T = TypeVar("T")
 
-_USUAL_COST = 0.00015  # the most CPU seconds that an undisturbed wait takes
-_MEMORY = 0.85  # the share of `slowing` that outlasts a cheap wait, since a thread may get the GIL at once by luck
+_USUAL_WAKINGS = 10  # the most times that the system wakes a thread in one undisturbed pause
+_MEMORY = 0.75  # the share of `slowing` that outlasts such a pause, since a thread may get the GIL at once by luck
 
 
 class Pauses:
-    """The waits of one background thread. Their CPU time shows how hard the GIL is to get."""
+    """The pauses of one background thread. How often it is woken in vain shows how hard the GIL is to get."""
 
     def __init__(self, most: float = 10) -> None:
         self.slowing = 1.0  # the factor by which the thread should lengthen its intervals, up to `most`
@@ -24,8 +25,8 @@ class Pauses:
 
     def wait(self, block: Callable[[float], T], seconds: float) -> T:
         """Return `block(seconds)`, which sleeps or waits for something, and update `slowing`."""
-        before = time.thread_time()
+        before = thread_waits() or 0
         result = block(seconds)
-        cost = (time.thread_time() - before) / _USUAL_COST
-        self.slowing = min(self._most, max(1.0, cost, _MEMORY * self.slowing))
+        wakings = (thread_waits() or 0) - before
+        self.slowing = min(self._most, max(1.0, wakings / _USUAL_WAKINGS, _MEMORY * self.slowing))
         return result

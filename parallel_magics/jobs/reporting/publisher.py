@@ -155,7 +155,7 @@ class Publisher:
         next_round, written, pauses = 0.0, 0.0, Pauses()
         while self._thread is threading.current_thread():
             active = self._rung or rows.running or self._is_loading()
-            due = max(written + _QUICKEST * pauses.slowing, 0 if active else next_round)
+            due = max(written + _QUICKEST * (1 if self._rung else pauses.slowing), 0 if active else next_round)
             for request in pauses.wait(mailbox.collect, max(0, due - time.perf_counter())).split():
                 try:
                     self._serve(request, board, page)
