@@ -16,7 +16,10 @@ function Counts({ job, model }: { job: Job; model: MonitorModel }): JSX.Element 
   if (running && job.items_per_s !== null) {
     figures.push(format.rate(job.items_per_s));
   }
-  figures.push(job.seconds_left === null ? format.duration(job.seconds) : `${format.duration(job.seconds_left)} left`);
+  // The count may be newer than the job's other figures.
+  const passed = job.items_per_s ? (done - job.done) / job.items_per_s : 0;
+  const left = job.seconds_left === null ? null : Math.max(0, job.seconds_left - passed);
+  figures.push(left === null ? format.duration(job.seconds) : `${format.duration(left)} left`);
   return (
     <>
       {running && !!job.total && (
