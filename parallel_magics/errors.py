@@ -114,7 +114,8 @@ def _is_loop_of(outer: TracebackType, inner: TracebackType) -> bool:
     """
     around, code = outer.tb_frame.f_code, inner.tb_frame.f_code
     is_same = (around.co_filename, around.co_qualname) == (code.co_filename, code.co_qualname)
-    return is_same and (code.co_qualname == "<module>" or "_pm_items" in code.co_varnames)
+    is_in_hook = around.co_varnames == ("_pm_items",) and code.co_name.endswith("comp>")  # a hook's lambda runs it
+    return is_in_hook or (is_same and (code.co_qualname == "<module>" or "_pm_items" in code.co_varnames))
 
 
 def hide_our_frames(error: BaseException) -> None:

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 
 from parallel_magics import system
 from parallel_magics.callbacks import do_nothing
-from parallel_magics.errors import CannotSend, Failure, OutOfMemory, add_note, describe_item, headline, hide_our_frames
+from parallel_magics.errors import (
+    CannotSend,
+    Failure,
+    OutOfMemory,
+    ParallelError,
+    add_note,
+    describe_item,
+    headline,
+    hide_our_frames,
+)
 from parallel_magics.jobs import backoff
 from parallel_magics.jobs.ledger import Ledger, ResultRange
 from parallel_magics.jobs.reporting.output import Output, output_limit
@@ -257,6 +266,10 @@ class Run(abc.ABC):
     def abort(self, error: BaseException) -> None:
         """End the run with `error`. Any thread may call this."""
         self._aborted = error
+
+    def is_cancel(self, error: BaseException) -> bool:
+        """Return whether an item's error is no failure, but comes from a job inside it that was cancelled with this."""
+        return self._aborted is not None and isinstance(error, ParallelError)
 
     def next_range(self) -> ResultRange | None:
         """Wait for the next finished items, which the consumer must pass to `consume`. Return None after the last.

@@ -26,6 +26,8 @@ def add(name: str, text: str, seconds: float, row: CellRow) -> None:
         cause, cure = f"{cause[0].upper()}{cause[1:]}.", worst.advice or _NO_CURE
     elif share < 0.5:
         cause, cure = (_NO_LOOP, _NO_CURE.replace("that line", "it")) if share or row.is_parallel else _NOT_TRIED
+    if cure == _NOT_TRIED[1] and "%parallel on" in text:
+        cause, cure = "`%parallel on` holds from the next cell on.", "Put it in a cell of its own."
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith(("%%", "#"))]
     if all(line.startswith(("%parallel wait", "!", "%pip", "%conda")) for line in lines):
         return

@@ -139,3 +139,25 @@ def test_an_error_in_a_found_loop_ends_its_row_at_the_item_that_raised(notebook,
         row = pm.snapshot()["jobs"][0]
         assert row["state"] in ("stopped", "failed") and (row["done"], row["total"]) == (30, 40), row
     """)
+
+
+@pytest.mark.parametrize("options", ["", "--errors continue"])
+@pytest.mark.parametrize("first", ["", "\n    value = work(step)"], ids=["plain", "split"])
+def test_a_cancel_during_an_inner_job_is_no_failure(notebook, options, first):
+    notebook.run(SETUP)
+    notebook.run("""
+        import threading
+        def cancel_in_a_job(row):
+            while not ((counts := row.inner_counts) and counts.done > 20): time.sleep(0.02)
+            row.cancel()
+    """)
+    cell = f"""
+threading.Thread(target=cancel_in_a_job, args=[rows.cell.get()], daemon=True).start()
+state = [1] * 1000
+for step in range(5):{first}
+    total = sum(state)
+    state = [work(total + n) for n in state]
+"""
+    output = notebook.parallel(cell, options, raises="ParallelError")
+    assert "can resume" in output.message and "Raised by" not in output.traceback
+    notebook.run("row = status.entries()[0]\nassert (row['state'], row['failed']) == ('cancelled', 0), row")

@@ -107,3 +107,12 @@ def test_a_loop_that_gets_no_hook_is_named_as_the_cause(switched, cell):
     switched.run(cell)
     report = " ".join(switched.run("%parallel report").stdout.split())
     assert "a class's body, or uses something such as `:=`" in report.partition(cell[:10])[2]
+
+
+def test_a_loop_that_becomes_a_job_after_an_inner_one_has_run_once(switched):
+    output = switched.run("for count in [60, 16, 16, 16]:\n    print(len([slow(n) for n in range(count)]))")
+    assert output.stdout.split()[:1] == ["60"] and "It has run" not in output.stdout + output.stderr
+
+
+def test_a_traceback_has_no_frame_of_a_hook(switched):
+    assert "(_pm_items)" not in switched.run("[1 / n for n in range(3)]", raises="ZeroDivisionError").traceback

@@ -487,6 +487,9 @@ class CandidateLoop(Inert):
         owner.keep(values := consumer.stream(job))
         try:
             yield from map(functools.partial(_Stretch, True), values)
+        except BaseException:
+            owner.jobs += job.ledger.position > warm_up.done
+            raise
         finally:
             owner.sharing -= 1
             self._busy.release()

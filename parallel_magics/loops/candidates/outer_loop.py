@@ -91,7 +91,9 @@ class OuterLoop:
                 if has_ended
                 else Life(JobState.STOPPED, JobEvent.CANCEL if self._is_cancelled else JobEvent.DROP)
             )
-            is_shown = self._is_shown
+            # If the loop's own job has run all the remaining items, its closing line stands.
+            is_shown = self._is_shown and not (job and has_ended and job["done"] == self._done)
+            self._row.times_run[self.label] -= bool(job and is_shown)  # the job was part of this one execution
             # The job's entry says that it has finished, which is not true of a loop that was left early.
             if is_shown or (job and self._total and not has_ended):
                 last = self.entry() | {"state": life.word, "ended": time.perf_counter()}

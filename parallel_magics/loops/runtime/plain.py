@@ -168,6 +168,8 @@ class PlainLoop(KernelRun):
         except BaseException as error:
             if self._stretch:
                 self._blame(error)
+            if self.is_cancel(error):
+                raise self.aborted or error from None
             if not (isinstance(error, Exception) and self.failure):
                 raise
 
@@ -244,7 +246,7 @@ class PlainLoop(KernelRun):
             items, self._inside = [item], True
         packet = Packet(start=ledger.position, block=1, shared=self._nothing_shared)
         ledger.take(packet, lambda: packet.items.extend(items))
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and not self.is_cancel(error):
             hide_our_frames(error)
             add_note(error, f"Raised by {describe_item(index, item)}.")
             self.fail(index, error, 0)

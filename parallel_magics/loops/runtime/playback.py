@@ -112,9 +112,11 @@ class Playback:
             self._guards.set_back(doubt.setback, self.position)
         except BaseException as error:
             failed = self._take_out_failed(result_range, len(record)) if self.in_iteration else None
-            if not failed or not isinstance(error, Exception) or isinstance(error, UnsafeLoop):
+            if not (failed and self._is_failure(error)):
                 if failed:
                     run.ledger.reopen(failed)
+                if run.is_cancel(error):
+                    raise run.aborted or error from None
                 raise
             assert failed.packet is not None
             run.ledger.failures[failed.start] = failure = Failure(
@@ -350,8 +352,12 @@ class Playback:
         `runtime/split.py` reads `in_iteration` to learn that the loop stopped inside an iteration, and not between two.
         """
         self.in_iteration = True
-        if isinstance(error, Exception) and not isinstance(error, UnsafeLoop):
+        if self._is_failure(error):
             add_note(error, f"Raised by {describe_item(self.position, item)}.")
+
+    def _is_failure(self, error: BaseException) -> bool:
+        """Return whether an error is the iteration's own, and not an interrupt, a cancel or a refusal."""
+        return isinstance(error, Exception) and not (isinstance(error, UnsafeLoop) or self._run.is_cancel(error))
 
     def holding_step(self, after: float) -> Step | None:
         """Return the slowest step, if `after` seconds have passed and playback took most of them, or else None.
