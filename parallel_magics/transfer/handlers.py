@@ -16,7 +16,7 @@ import random
 import types
 import typing
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -120,7 +120,8 @@ _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]],
     ((_thread.LockType, _thread.RLock, weakref.ref, weakref.WeakKeyDictionary), Handler(track=Untracked)),
     (types.ModuleType, Handler(track=Untracked, parts=lambda module: Parts("module", [module.__name__]))),
     (property, Handler(common.reduce_property, Untracked)),
-    (BaseException, Handler(reduce_exception, InstanceTracker)),
+    (BaseException, Handler(reduce_exception, trackers.ExceptionTracker)),
+    (defaultdict, Handler(track=trackers.DefaultDictTracker)),
     ((*CONTAINERS, tuple, frozenset, types.SimpleNamespace), Handler(track=InstanceTracker)),
     (type, Handler(track=trackers.ClassTracker)),
     (types.BuiltinMethodType, Handler(track=trackers.MethodTracker)),
@@ -135,7 +136,7 @@ _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]],
     (_library("torch", "Tensor"), Handler(torch_.reduce_tensor, trackers.TensorTracker, contents.of_tensor)),
     (_library("torch", "device"), Handler(torch_.reduce_device)),
     (dataframe_types, Handler(track=trackers.DataFrameTracker, parts=contents.of_dataframe)),
-    (_library("pandas", "Index"), Handler(parts=contents.of_index)),
+    (_library("pandas", "Index"), Handler(track=trackers.IndexTracker, parts=contents.of_index)),
     (scipy_.sorting_types, Handler(track=trackers.SparseTracker)),
     (_library("scipy.sparse", "spmatrix", "sparray"), Handler(parts=contents.of_sparse)),
     (sklearn_.tree_types, Handler(track=Tracker, parts=contents.of_search_tree)),
@@ -168,6 +169,7 @@ _INHERITED: list[tuple[type | tuple[type, ...] | Callable[[], tuple[type, ...]],
         _library("PIL.ImageFile", "ImageFile"),
         Handler(pillow_.reduce_file, trackers.ImageFileTracker, complete=pillow_.reduce_decoded),
     ),
+    (_library("PIL.Image", "Image"), Handler(track=trackers.ImageTracker, complete=pillow_.reduce_image)),
     (_library("rdkit.Chem.rdchem", "Mol"), Handler(track=trackers.MoleculeTracker, complete=rdkit_.reduce_molecule)),
     (_library("matplotlib.backends.backend_pdf", "PdfPages"), Handler(refuse("a PDF file open for writing"))),
     (_library("matplotlib.animation", "AbstractMovieWriter"), Handler(refuse("a movie writer"))),

@@ -19,7 +19,7 @@ _VALUE_BASES = {
     "enum": ("Enum",),
     "fractions": ("Fraction",),
     "numpy": ("number", "bool_", "character", "datetime64", "dtype"),
-    "pandas": ("Index", "Period", "Interval"),
+    "pandas": ("Period", "Interval"),
     "pathlib": ("PurePath",),
     "re": ("Pattern",),
     "torch": ("dtype", "device", "Size"),

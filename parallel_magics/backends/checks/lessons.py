@@ -101,6 +101,6 @@ def _has_plain_attributes(owner: object) -> bool:
     """
     if owner is None or type(owner) is str:
         return True
-    tracker = type(tracker_for(type(owner)))
-    is_saved_as_it_is = tracker is trackers.PickleTracker and type(getattr(owner, "__dict__", None)) is dict
-    return is_saved_as_it_is or tracker in (trackers.InstanceTracker, trackers.ClassTracker)
+    tracker = tracker_for(type(owner))
+    is_saved_as_it_is = type(tracker) is trackers.PickleTracker and type(getattr(owner, "__dict__", None)) is dict
+    return is_saved_as_it_is or isinstance(tracker, trackers.InstanceTracker | trackers.ClassTracker)

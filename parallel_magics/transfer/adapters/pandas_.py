@@ -19,6 +19,7 @@ def overwrite(dataframe: Any, new: Any) -> None:
     """
     dataframe._update_inplace(new)
     dataframe.attrs = new.attrs
+    dataframe.flags.allows_duplicate_labels = new.flags.allows_duplicate_labels
     if dataframe.ndim == 1:
         dataframe.name = new.name
     vars(dataframe).update(whole.own_attributes(new))

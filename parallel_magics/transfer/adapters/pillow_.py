@@ -1,4 +1,4 @@
-"""Sends and tracks images that Pillow has opened. Pillow's own pickle decodes them, and drops their tags."""
+"""Sends and tracks Pillow's images. Pillow's own pickle decodes them, and drops their tags."""
 
 import io
 import mmap
@@ -13,8 +13,11 @@ from parallel_magics.transfer.recipes import Recipe, Refused, call
 from parallel_magics.transfer.reducers import whole
 
 CLOSED = ("closed",)  # what `mark` returns for an image that has been closed
-_UNCHANGED = "_marks_of_the_file"  # our attribute on a received image: the `_mark` values that mean it is unchanged
+_UNCHANGED = "_marks_of_the_file"  # our attribute on a received image: the summaries that mean it is unchanged
 _NOT_SENT = {_UNCHANGED, "load_end", "im", "_im", "pyaccess", "palette", "info", "tile", "readonly", "_size", "_mode"}
+# The attributes in which Pillow keeps its own state as it parses and decodes a file.
+_OF_DECODING = _NOT_SENT | {"fp", "map", "png", "decoderconfig", "tag", "tag_v2", "ifd", "private_chunks", "dispose"}
+_OF_DECODING |= {"app", "applist", "layer", "icclist", "huffman_ac", "huffman_dc"}
 
 
 def _is_undecoded(image: Any) -> bool:
@@ -40,14 +43,58 @@ def reduce_file(image: Any) -> Recipe | None:
 def _given_to(image: Any) -> tuple[tuple[str, Any], ...]:
     """Return the image's picklable attributes that may have been set by the user."""
     pairs = whole.own_attributes(image).items()
-    return tuple((name, value) for name, value in pairs if name not in _NOT_SENT and _pickled(value) is not None)
+    given = [(name, value) for name, value in pairs if name not in _NOT_SENT and _pickled(value) is not None]
+    return (*given, *(_tags_to_send(image).items() if edited_tags(image) else ()))
 
 
-def _open(cls: Any, data: bytes, filename: Any, info: dict[Any, Any], attributes: tuple[tuple[str, Any], ...]) -> Any:
+def attributes(image: Any) -> dict[str, Any]:
+    """Return the attributes of an opened image that only the user's code changes, such as `format`."""
+    return {name: value for name, value in vars(image).items() if name[0] != "_" and name not in _OF_DECODING}
+
+
+def edited_tags(image: Any) -> str:
+    """Describe how the EXIF tags that `getexif` returns differ from those of the image's file or `info`.
+
+    Pillow reads each tag on first use, so they are compared with a second reading. The text is empty if they agree.
+    """
+    if (tags := vars(image).get("_exif")) is None or _read_so_far(tags) in vars(image).get(_UNCHANGED, ()):
+        return ""
+    vars(twin := object.__new__(type(image))).update(vars(image), _exif=None, fp=getattr(tags, "fp", None))
+    try:
+        first = sys.modules["PIL.Image"].Image.getexif(twin)
+        pairs = [(sorted(tags), sorted(first)), *((value, first.get(key)) for key, value in tags._data.items())]
+        pairs += [(group, first.get_ifd(key)) for key, group in tags._ifds.items()]
+    except Exception:  # the file is closed or damaged
+        return ascii((sorted(tags.items()), {key: group for key, group in tags._ifds.items() if group}))
+    return "".join(ascii(now) for now, before in pairs if now != before and ascii(now) != ascii(before))
+
+
+def _read_so_far(tags: Any) -> str:
+    """Return a text that changes when an EXIF tag is first read or is edited, and is quicker than a second reading."""
+    return ascii((len(tags), tags._data, tags._ifds))
+
+
+def _tags_to_send(image: Any) -> dict[str, Any]:
+    """Return the attribute that holds the image's EXIF tags, in a form that can be pickled, if they have been read."""
+    if (tags := vars(image).get("_exif")) is None:
+        return {}
+    file = tags.fp if isinstance(getattr(tags, "fp", None), io.BytesIO) else None
+    vars(copy := type(tags)()).update(vars(tags), _data=dict(tags), _info=None, fp=file)
+    return {"_exif": call(pickle.loads, pickle.dumps(copy, 5))}
+
+
+def reduce_image(image: Any) -> Recipe:
+    """Send an image that has no file by Pillow's own pickle, plus the attributes and EXIF tags that it drops."""
+    return whole.with_attributes(whole.reduce(image) or image.__reduce_ex__(5), _tags_to_send(image))
+
+
+def _open(cls: Any, data: bytes, filename: Any, info: dict[Any, Any], given: tuple[tuple[str, Any], ...]) -> Any:
     """Reopen an image from its file's bytes, and arrange that decoding it does not count as a change."""
     image = cls(io.BytesIO(data))
-    vars(image).update(dict(attributes) | vars(image), filename=filename, info=info)
-    vars(image)[_UNCHANGED] = {_mark(image)}
+    opened = dict(vars(image))
+    tags = opened.pop("_exif", None)  # opening a JPEG reads some of them
+    vars(image).update(dict(given) | opened, filename=filename, info=info)
+    vars(image)[_UNCHANGED] = {_mark(image), *([] if tags is None else [_read_so_far(tags)])}
     held = weakref.ref(image)
 
     def note_decoding() -> None:
@@ -82,7 +129,8 @@ def reduce_decoded(image: Any) -> Recipe:
     """Send an image by Pillow's own pickle, plus the picklable attributes, such as tags, that it drops."""
     recipe = image.__reduce_ex__(5)
     parts = {name: _pickled(value) for name, value in vars(image).items() if name not in _NOT_SENT}
-    return whole.with_attributes(recipe, {name: call(pickle.loads, data) for name, data in parts.items() if data})
+    dropped = {name: call(pickle.loads, data) for name, data in parts.items() if data}
+    return whole.with_attributes(recipe, dropped | _tags_to_send(image))
 
 
 def _checksum(value: object) -> int:
@@ -108,11 +156,13 @@ def mark(image: Any) -> object:
 
 def content(image: Any) -> Any:
     """Return the image's pixels and metadata, in the form that `overwrite` takes."""
-    return sys.modules["PIL.Image"].Image.__getstate__(image)
+    info, *rest = sys.modules["PIL.Image"].Image.__getstate__(image)
+    return [dict(info), *rest]  # the dict itself would go back as a reference to the unchanged original
 
 
 def overwrite(image: Any, state: Any) -> None:
     """Give an image the `content` of another in place, and stop it from decoding its own file later."""
     vars(image).pop("load_end", None)
-    image.tile = []
+    image.tile, tags = [], vars(image).get("_exif") if edited_tags(image) else None
     sys.modules["PIL.Image"].Image.__setstate__(image, state)
+    image._exif = tags

@@ -16,6 +16,7 @@ from parallel_magics.transfer.segment import LARGE
 
 _WORDS_AT_ONCE = 1 << 21  # a checksum then takes 48 MB of the device's memory
 _ODD = 0x2545F4914F6CDD1D  # the multiplier that scrambles the weights in `_checksum_on_device`
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class _Pinning:
@@ -103,7 +104,7 @@ def _memory_order(tensor: Any) -> list[int]:
 
 
 def reduce_tensor(tensor: Any) -> Recipe | None:
-    """Send a tensor's elements, device and gradient. Refuse one that is part of an autograd graph."""
+    """Send a tensor's elements, device, gradient and hooks. Refuse one that is part of an autograd graph."""
     import torch
 
     if type(tensor) is torch.Tensor and _is_simple(tensor, torch):
@@ -114,7 +115,7 @@ def reduce_tensor(tensor: Any) -> Recipe | None:
     if tensor.grad_fn is not None:
         raise Refused("a tensor with a grad_fn", "Call .detach() or .item() on it, or use torch.no_grad().")
     if isinstance(tensor, loaded("fastai.torch_core", "TensorBase")) and not tensor.requires_grad:
-        return with_state(_subclassed, (_plain(tensor), type(tensor)), _fill, (None, tuple(vars(tensor).items())))
+        return with_state(_subclassed, (_plain(tensor), type(tensor)), _fill, (None, (), tuple(vars(tensor).items())))
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not _is_dense(tensor):
         return None
     order = _memory_order(tensor)  # preserved, since torch rounds differently on other layouts
@@ -122,7 +123,9 @@ def reduce_tensor(tensor: Any) -> Recipe | None:
     buffer = PickleBuffer(raw_bytes(data)) if data.numel() else None
     layout = data.dtype, tuple(data.shape), tuple(order.index(axis) for axis in range(tensor.ndim))
     role = pinning.leaving(str(tensor.device)), type(tensor) is not torch.Tensor, tensor.requires_grad
-    return with_state(_tensor, (buffer, *layout, *role), _fill, (tensor.grad, tuple(vars(tensor).items())))
+    return with_state(
+        _tensor, (buffer, *layout, *role), _fill, (tensor.grad, hooks(tensor), tuple(vars(tensor).items()))
+    )
 
 
 def without_graphs(cls: type) -> Any:
@@ -194,11 +197,21 @@ def _tensor(
         return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 
 
-def _fill(tensor: Any, state: tuple[Any, tuple[tuple[str, Any], ...]]) -> None:
-    """Give a rebuilt tensor its gradient and its attributes."""
-    if state[0] is not None:
-        tensor.grad = state[0]
-    vars(tensor).update(state[1])
+def _fill(tensor: Any, state: tuple[Any, ...]) -> None:
+    """Give a rebuilt tensor its gradient, its hooks and its attributes."""
+    grad, tables, attributes = state
+    if grad is not None:
+        tensor.grad = grad
+    for name, table in tables:
+        setattr(tensor, name, table)
+    vars(tensor).update(attributes)
+
+
+def hooks(tensor: Any) -> tuple[tuple[str, Any], ...]:
+    """Return each dict of hooks that a backward pass would call for the tensor, with the name of its attribute."""
+    if not tensor.requires_grad:
+        return ()
+    return tuple((name, table) for name in _HOOK_TABLES if (table := getattr(tensor, name)))
 
 
 def gradient(tensor: Any) -> Any:

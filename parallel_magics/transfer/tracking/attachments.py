@@ -227,13 +227,14 @@ def is_plain_data(value: object) -> bool:
     """Return whether this is only values, containers, arrays and simple records, with no definition or handle."""
     if is_value_type(type(value)):
         return True
-    of_data = trackers.ArrayTracker, trackers.TensorTracker, trackers.DataFrameTracker, trackers.BytesTracker
+    of_pandas = trackers.DataFrameTracker, trackers.IndexTracker
+    of_data = trackers.ArrayTracker, trackers.TensorTracker, trackers.BytesTracker, *of_pandas
     reached = list(Watch().add([value]).objects())
     return bool(reached) and all(
         type(obj).__module__ in ("collections", "argparse")
         or type(obj) in (*CONTAINERS, tuple, frozenset, SimpleNamespace)
         or type(tracker_for(type(obj))) in of_data
-        or (type(tracker_for(type(obj))) is trackers.InstanceTracker and is_users(type(obj)))
+        or (isinstance(tracker_for(type(obj)), trackers.InstanceTracker) and is_users(type(obj)))
         for obj in reached
     )
 

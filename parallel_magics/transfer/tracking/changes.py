@@ -97,9 +97,10 @@ class Watch:
         """
         found = []
         for obj, label, before in self._compare():
-            (old_content, old), (content, new) = _divide(before), _divide(now := self.entries[id(obj)][2])
+            now = self.entries[id(obj)][2]
+            old, new = before.attributes(), now.attributes()
             names = [name for name in {**old, **new} if not same_value(old.get(name, old), new.get(name, new))]
-            is_same = before.mark == now.mark and same_value(old_content, content)
+            is_same = before.mark == now.mark and same_value(before.content(), now.content())
             found.append((obj, label, [*names, *[None] * (not is_same)]))
         return found
 
@@ -145,9 +146,8 @@ class Watch:
 
 def _differs(obj: object, before: ObjectState, now: ObjectState, is_meant: Callable[[object], bool]) -> bool:
     """Return whether two states of an object differ by more than a cache that has been filled."""
-    old_content, old = _divide(before)
-    new_content, new = _divide(now)
-    if before.mark != now.mark or not same_value(old_content, new_content) or not old.keys() <= new.keys():
+    old, new = before.attributes(), now.attributes()
+    if before.mark != now.mark or not same_value(before.content(), now.content()) or not old.keys() <= new.keys():
         return True
     return any(
         not _is_filled_cache(obj, name, old.get(name), value, is_meant)
@@ -156,15 +156,12 @@ def _differs(obj: object, before: ObjectState, now: ObjectState, is_meant: Calla
     )
 
 
-def _divide(state: ObjectState) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Split a state into the object's content and its attributes."""
-    return tuple(state.parts[: len(state.parts) - len(state.names)]), state.attributes()
-
-
 def _is_filled_cache(obj: object, name: str, before: object, now: object, is_meant: Callable[[object], bool]) -> bool:
     """Return whether an attribute that was missing or None appears to be a lazily filled cache."""
     if before is not None or any(isinstance(part, io.IOBase) for part in (now, *attributes_of(now).values())):
         return False  # a writer may open its file on first use
+    if name == "__notes__":  # the first `add_note` of an exception makes this attribute
+        return False
     descriptor = getattr(type(obj), str(name), None)
     if isinstance(descriptor, functools.cached_property):
         return True

@@ -205,6 +205,8 @@ class EntryRecorder(StandIn):
         """The original's type, so that `isinstance` answers as it would for the original."""
         return self._kind
 
+    default_factory = property(StandIn._stop, StandIn._stop)  # to assign it must stop the item too
+
     def fill(self, entries: tuple[tuple[Any, Any], ...], factory: Any) -> object:
         """Set the entries that the dict starts with, and its `defaultdict` factory if it has one."""
         self._start, self._values, self._factory = dict(entries), dict(entries), factory

@@ -14,7 +14,7 @@ from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, pandas_, pillow_, rdkit_, scipy_, torch_
 from parallel_magics.transfer.attributes import CONTAINERS, attributes_of, content_of, without_caches
-from parallel_magics.transfer.kinds import ATOMS, all_flat, is_value_type, loaded, same_value
+from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, is_value_type, loaded, same_value
 from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.reducers import whole
 
@@ -28,7 +28,10 @@ class ObjectState:
 
     parts: list[Any]  # compared by identity; the values of the attributes come last
     names: tuple[str, ...] = ()  # the names of the attributes
-    mark: object = None  # a checksum or other summary of the content, compared by equality
+    mark: Any = None  # a checksum or other summary of the content, compared by equality
+
+    def content(self) -> tuple[Any, ...]:
+        return tuple(self.parts[: len(self.parts) - len(self.names)])
 
     def attributes(self) -> dict[str, Any]:
         return dict(zip(self.names, self.parts[len(self.parts) - len(self.names) :], strict=True))
@@ -68,7 +71,7 @@ class InstanceTracker(Tracker):
         attributes = without_caches(type(obj), attributes_of(obj))
         return ObjectState([*content_of(obj), *attributes.values()], tuple(attributes))
 
-    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
         content = tuple(obj.items()) if isinstance(obj, dict) else tuple(content_of(obj))
         return content, None if type(obj) in CONTAINERS else attributes_of(obj)
 
@@ -100,6 +103,38 @@ class DictTracker(InstanceTracker):
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         return ObjectState([*obj, *obj.values()])
+
+
+class DefaultDictTracker(InstanceTracker):
+    """Tracks a `defaultdict` with its factory. A new factory cannot be applied to the original."""
+
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        state = super().read(obj, sent)
+        state.mark = obj.default_factory
+        return state
+
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
+        return super().save(obj, before, now) if before.mark == now.mark else None
+
+
+@by_type
+def _fields_of_exception(cls: type) -> list[Any]:
+    """Return the descriptors of what an exception holds outside its `__dict__`, such as `args` and `errno`."""
+    own = [each for base in cls.__mro__ if base.__module__ == "builtins" for each in vars(base).values()]
+    links = [vars(BaseException)[name] for name in ("args", "__cause__", "__context__")]
+    return links + [each for each in own if isinstance(each, types.MemberDescriptorType)]
+
+
+class ExceptionTracker(InstanceTracker):
+    """Tracks an exception with its built-in fields. A change to one of those cannot be applied to the original."""
+
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        state = super().read(obj, sent)
+        state.parts[:0] = (field.__get__(obj) for field in _fields_of_exception(type(obj)))
+        return state
+
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
+        return super().save(obj, before, now) if same_value(before.content(), now.content()) else None
 
 
 class ClassTracker(Tracker):
@@ -179,7 +214,7 @@ class ArrayTracker(Tracker):
         return ObjectState([*attributes.values()], tuple(attributes), (mark, traits))
 
     def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
-        if before.mark[1] != now.mark[1]:  # type: ignore[index]
+        if before.mark[1] != now.mark[1]:
             return None
         return obj.copy(), attributes_of(obj) if is_users(type(obj)) else None
 
@@ -202,13 +237,16 @@ class RecordTracker(Tracker):
 
 
 class TensorTracker(Tracker):
-    """Tracks a PyTorch tensor and its gradient."""
+    """Tracks a PyTorch tensor, its gradient and its hooks. A change to the hooks cannot be applied to the original."""
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         own = whole.own_attributes(obj) if vars(obj) else {}
-        return ObjectState([torch_.gradient(obj), *own.values()], tuple(own), torch_.mark(obj))
+        hooks = [(key, id(hook)) for _, table in torch_.hooks(obj) for key, hook in table.items()]
+        return ObjectState([torch_.gradient(obj), *own.values()], tuple(own), (torch_.mark(obj), hooks))
 
-    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
+        if before.mark[1] != now.mark[1]:
+            return None
         return torch_.content(obj), attributes_of(obj) if before.names or now.names else None
 
     def restore(self, obj: Any, content: Any) -> None:
@@ -226,13 +264,27 @@ class DataFrameTracker(Tracker):
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         held, own = self.mutable_cells(obj), whole.own_attributes(obj)
         mark = _checksum(obj.__getstate__(), set(map(id, held)), [], self._tracker_for)
-        return ObjectState([*held, *own.values()], tuple(own), mark)
+        axes = [axis for axis in obj.axes if id(axis) in sent]  # other objects may hold the same index
+        return ObjectState([*held, *axes, *own.values()], tuple(own), mark)
 
     def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved:
         return pandas_.whole_copy(obj), None
 
     def restore(self, obj: Any, content: Any) -> None:
         pandas_.overwrite(obj, content)
+
+
+class IndexTracker(Tracker):
+    """Tracks the names and the frequency of a pandas index, whose values cannot change."""
+
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState(list(obj.names), mark=getattr(obj, "freq", None))
+
+    def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
+        return (tuple(obj.names), None) if before.mark == now.mark else None
+
+    def restore(self, obj: Any, content: Any) -> None:
+        obj.names = list(content)
 
 
 class SparseTracker(Tracker):
@@ -250,13 +302,18 @@ class SparseTracker(Tracker):
 
 
 class ImageFileTracker(Tracker):
-    """Tracks an image that Pillow has opened, without decoding it."""
+    """Tracks an image that Pillow has opened, without decoding it.
+
+    A change to its attributes, such as `format`, or to its EXIF tags cannot be applied to the original.
+    """
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
-        return ObjectState([], mark=pillow_.mark(obj))
+        own = pillow_.attributes(obj)
+        return ObjectState(list(own.values()), tuple(own), (pillow_.mark(obj), pillow_.edited_tags(obj)))
 
     def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:
-        return None if now.mark == pillow_.CLOSED else (pillow_.content(obj), None)
+        is_same = same_value((before.names, *before.parts), (now.names, *now.parts)) and before.mark[1] == now.mark[1]
+        return (pillow_.content(obj), None) if is_same and now.mark[0] != pillow_.CLOSED else None
 
     def restore(self, obj: Any, content: Any) -> None:
         pillow_.overwrite(obj, content)
@@ -308,6 +365,15 @@ class PickleTracker(Tracker):
 
     def restore(self, obj: Any, content: Any) -> None:
         obj.__setstate__(content) if hasattr(obj, "__setstate__") else vars(obj).update(content)
+
+
+class ImageTracker(PickleTracker):
+    """Tracks a Pillow image that has no file, with the EXIF tags that its pickle leaves out."""
+
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        state = super().read(obj, sent)
+        state.mark = state.mark, pillow_.edited_tags(obj)
+        return state
 
 
 class OwnPickleTracker(PickleTracker):
