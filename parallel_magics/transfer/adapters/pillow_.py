@@ -17,7 +17,7 @@ _UNCHANGED = "_marks_of_the_file"  # our attribute on a received image: the summ
 _NOT_SENT = {_UNCHANGED, "load_end", "im", "_im", "pyaccess", "palette", "info", "tile", "readonly", "_size", "_mode"}
 # The attributes in which Pillow keeps its own state as it parses and decodes a file.
 _OF_DECODING = _NOT_SENT | {"fp", "map", "png", "decoderconfig", "tag", "tag_v2", "ifd", "private_chunks", "dispose"}
-_OF_DECODING |= {"app", "applist", "layer", "icclist", "huffman_ac", "huffman_dc"}
+_OF_DECODING |= {"app", "applist", "layer", "icclist", "quantization", "huffman_ac", "huffman_dc"}
 
 
 def _is_undecoded(image: Any) -> bool:
