@@ -215,7 +215,7 @@ class Job:
             raise failures.too_late(setback, action, self.ledger.position, run.delivery)
         self._wind_up(run, None, hurried=False)
         if run.keeping and not setback.is_about_speed:
-            run.keeping.take_back()
+            run.keeping.take_back(all_items=not setback.workers_can_retry)
         self._release(run)
         run.output.expect_again(self.ledger.position)
         self.ledger.take_back()

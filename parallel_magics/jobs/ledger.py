@@ -80,6 +80,7 @@ class Ledger:
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
         self.traces: dict[int, list[OutputEvent]] = {}  # what unconsumed items have used, kept for a resume
         self.gone_files: set[str] = set()  # files that items in the store had written, and that are now missing
+        self.replaced_files: dict[str, int] = {}  # for a store: by path, the start of the last run that replaced it
         self.unfinished_calls: UnfinishedItems | None = None  # calls in threads that have outlived a stopped run
         self.may_take_back = False  # whether the consumer can discard results that it has taken out of order
         self._passed: list[tuple[int, Packet]] = []  # a heap of packets consumed out of order, by their `stop`

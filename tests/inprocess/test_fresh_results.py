@@ -131,6 +131,66 @@ def test_an_item_runs_again_if_it_has_read_what_an_earlier_one_now_writes_again(
         notebook.run("assert 'write again' in again[2][0]")
 
 
+WRITING = """
+    def step(item):
+        name, mode = item
+        time.sleep(0.3 * ("slow" in name))  # the later items are looked up meanwhile
+        if mode == "remove":
+            while not os.access("out", os.F_OK): time.sleep(0.01)  # an earlier item is about to make it
+            os.remove("out")
+        elif mode:
+            with open("out", mode) as file: file.write(name + ";")
+        return os.urandom(8)
+    def left(): return os.path.exists("out") and open("out").read()
+"""
+WRITING_JOBS = {
+    "a map": "out = pm.map(step, items, keep='k', chunk=1)",
+    "a stream": "out = list(pm.imap(step, items, keep='k', chunk=1))",
+    "a map in the kernel": "out = pm.map(step, items, keep='k', serial=True)",
+    "a loop": "%%parallel --keep k\nout = [step(item) for item in items]",
+    "threads": "out = pm.map(step, items, keep='k', io=2)",
+}
+
+
+@pytest.mark.parametrize("job", WRITING_JOBS)
+@pytest.mark.parametrize(
+    ("first", "last", "left"),
+    [("w", "w", "last;"), ("", "w", "last;"), ("w", "a", "slow;last;"), ("w", "remove", False)],
+    ids=["both wrote", "only the last wrote", "the last appended", "the last removed"],
+)
+def test_an_item_runs_again_if_an_earlier_one_overwrites_its_file(notebook, job, first, last, left):
+    notebook.run(f"{WRITING}    items = [('first', {first!r}), ('other', ''), ('last', {last!r})]")
+    notebook.run(WRITING_JOBS[job])
+    notebook.run("before, items[0] = out, ('slow', 'w')")
+    told = notebook.run(WRITING_JOBS[job])
+    if job == "threads" and (first == "" or last == "a"):  # a call in a thread cannot be taken back
+        assert "Items 0 and 2 have both used 'out'" in told.stderr
+        notebook.run(WRITING_JOBS[job])
+    notebook.run(f"assert left() == {left!r} and out[1] == before[1]\nbefore = out")
+    notebook.run(WRITING_JOBS[job])
+    notebook.run(f"assert left() == {left!r}")
+    notebook.run(f"assert (out == before) is {last != 'remove'}")  # an item whose file is gone runs again
+
+
+@pytest.mark.parametrize("job", WRITING_JOBS)
+def test_items_that_only_append_to_a_file_stay_kept_when_an_earlier_one_runs(notebook, job):
+    notebook.run(f"{WRITING}    items = [(name, 'a') for name in ('first', 'slow', 'last')]")
+    for cell in (WRITING_JOBS[job], "items.insert(0, ('new', 'a'))", WRITING_JOBS[job]):
+        notebook.run(cell)
+    notebook.run("assert left() == 'first;slow;last;new;', left()")
+
+
+def test_an_item_that_was_applied_before_the_others_took_turns_stays_kept(notebook):
+    notebook.run(f"{WRITING}    items = [('first', 'a'), ('slow', 'a')]")
+    notebook.run("assert pm.map(step, items, keep='k', chunk=1) == pm.map(step, items, keep='k')")
+
+
+def test_an_item_runs_again_if_a_new_earlier_one_makes_the_file_that_it_looked_for(notebook):
+    notebook.run(f"{WRITING}    def look(item): return step(item) and left()")
+    notebook.run("assert pm.map(look, [('last', '')], keep='k') == [False]")
+    notebook.run("assert pm.map(look, [('slow', 'w'), ('last', '')], keep='k') == ['slow;'] * 2")
+
+
 def test_an_item_that_is_a_function_runs_again_after_a_change_to_what_it_uses(notebook):
     notebook.run(f"{SETUP}\n    def ask(): return holder._cache, list(vars(holder))")
     job = "assert pm.map(lambda function: function(), [ask], keep='k') == [ask()]"

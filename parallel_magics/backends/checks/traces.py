@@ -135,6 +135,8 @@ class Traces:
             if event.kind == Trace.PATH:
                 path, use, _ = event.content
                 self.has_seen_effects |= use >= Use.REPLACE
+                if (keeping := self._run.keeping) and (later := keeping.shared_paths.spoilt_by(event.item, path, use)):
+                    self._on_conflict(FileConflict(path, event.item, later, False))
                 if use < Use.REPLACE or not self._is_local:  # a local write is in the undo log instead
                     self._note_use(event.item, path, use, host)
                 if not (self._settings.is_early or (event.offset and self._settings.kernel_uses_files)):

@@ -14,6 +14,7 @@ from parallel_magics.backends.kept_calls import UsageListener
 from parallel_magics.backends.threads import calls
 from parallel_magics.backends.threads.calls import Attempt, AttemptState
 from parallel_magics.backends.threads.turns import Turns
+from parallel_magics.jobs.store.facts import SharedPaths
 from parallel_magics.worker.accesses import Use
 
 
@@ -29,6 +30,7 @@ class CallAccesses:
         self._visitors: dict[str, list[Attempt]] = {}  # by path: the calls that have really used it
         self._order: deque[tuple[int, str]] = deque()  # (item, path) of each first use, so that it can be forgotten
         self.too_late: deque[FileConflict] = deque()  # conflicts that the run has yet to warn of
+        self.of_store: SharedPaths | None = None  # knows the files of the items that were found in a store
         self.shared_path: str | None = None  # a path at which a call has had to wait
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
@@ -42,6 +44,8 @@ class CallAccesses:
             return None
         if self._is_kept:
             UsageListener(call.emit).on_path(path, use, caller, opens)
+        if self.of_store and (kept := self.of_store.spoilt_by(call.index, path, use)):
+            self.too_late.append(FileConflict(path, call.index, kept, False))
         if use is Use.LIST:
             return None
         with self._turns.changed:

@@ -78,6 +78,7 @@ class ThreadRun(Run):
     def keep_in(self, keeping: Keeping) -> None:
         """Make each call save its own result to the store, so that one that ends after an interrupt is saved too."""
         super().keep_in(keeping)
+        self._files.of_store = keeping.shared_paths
         records = self._work.records
 
         def put(call: Attempt, result: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.secrets import is_secret_variable
@@ -9,7 +10,8 @@ from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.messages import OutputEvent, Trace
 
-Fact = tuple[str, str, object]  # a kind, a path or a name, and the state that it must still have
+Fact = tuple[str, str, Any]  # a kind, a path or a name, and the state that it must still have
+_WRITES = ("written", "replaced")
 _OF_THE_SESSION = ("JPY_", "PYTEST_", "SSH_", "TERM")  # libraries read these, and they differ in each kernel
 
 
@@ -23,13 +25,14 @@ def movable(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def facts_of(events: Iterable[OutputEvent]) -> list[Fact]:
+def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
     """Return the files and environment variables that an item has used, from its events.
 
-    Call this after the item has ended. For a file that the item wrote, only its existence at that point is recorded.
+    Call this after the item has ended. For a file that the item wrote, its existence at that point is recorded, and
+    `started`, the time at which the item's run began.
     """
     facts: dict[tuple[str, str], object] = {}
-    written: dict[str, None] = {}
+    written: dict[str, list[Use]] = {}
     for _, _, kind, content in events:
         if kind == Trace.VARIABLE:
             name, _, by_user = content
@@ -38,23 +41,30 @@ def facts_of(events: Iterable[OutputEvent]) -> list[Fact]:
         elif kind == Trace.PATH and content[1] < Use.REPLACE:
             facts.setdefault(("listed" if content[1] is Use.LIST else "read", content[0]), content[2])
         elif kind == Trace.PATH:
-            written[content[0]] = None
-    for path in written:
+            written.setdefault(content[0], []).append(content[1])
+    for path, uses in written.items():
         facts.pop(("listed", os.path.dirname(path)), None)
         facts.pop(("read", path), None)
-        facts.update({("written", path): True} if os.path.exists(path) else {})
+        if exists := os.path.exists(path):
+            facts["written", path] = True
+        if exists or uses[0] is Use.REMOVE:  # a scratch file that the item made and removed leaves nothing to protect
+            facts["appended" if set(uses) == {Use.APPEND} else "replaced", path] = started
     for kind, path in [key for key, value in facts.items() if key[0] == "read" and value is None]:
         facts[kind, path] = accesses.stamp(path)  # a program that it has started may have made the file
     return [(kind, name if kind == "variable" else movable(name), value) for (kind, name), value in facts.items()]
 
 
-def changed(facts: Collection[Fact], gone: set[str]) -> str | None:
+def changed(facts: Collection[Fact], gone: set[str], replaced: dict[str, int]) -> str | None:
     """Return why a stored item must run again, or None if its files and environment variables are unchanged.
 
     Missing output files are added to `gone`, so that they still count as missing after another item recreates them.
+    `replaced` has the start of the latest run in which an earlier item replaced each file.
     """
     gone.update(name for kind, name, _ in facts if kind == "written" and not os.path.exists(name))
+    times = {name: value for kind, name, value in facts if kind in ("replaced", "appended")}
     for kind, name, value in facts:
+        if kind in _WRITES and replaced.get(name, 0) > times.get(name, 0):
+            return f"an earlier item has since written {name!r}"
         if kind == "variable" and _variable(name) != value:
             return f"the variable {name} of the environment has changed"
         if kind == "written" and name in gone:
@@ -74,6 +84,8 @@ class SharedPaths:
     def __init__(self, known: Iterable[str]) -> None:
         self.paths, self.has_grown = set(known), False
         self._read, self._written = set[str](), set[str]()
+        self._replacers: dict[str, int] = {}  # the first item that has replaced each file
+        self._early: dict[tuple[str, str], int] = {}  # by kind of fact and path: the last item of `note_early_use`
 
     def add(self, paths: Iterable[str]) -> None:
         """Count these paths as shared. A new one sets `has_grown`, so that the store saves the list again."""
@@ -81,8 +93,11 @@ class SharedPaths:
             self.paths.update(new)
             self.has_grown = True
 
-    def note(self, facts: Collection[Fact]) -> None:
-        """Add the paths that this item and any other have in common, where one reads what the other writes."""
+    def note(self, index: int, facts: Collection[Fact]) -> None:
+        """Add the paths that this item and any other have in common, where one reads or replaces the other's file."""
+        self.add(
+            name for kind, name, _ in facts if kind == "replaced" and self._replacers.setdefault(name, index) != index
+        )
         read = {name for kind, name, _ in facts if kind in ("read", "listed")}
         written = {name for kind, name, _ in facts if kind == "written"}
         written |= {os.path.dirname(name) or os.getcwd() for name in written}
@@ -92,5 +107,17 @@ class SharedPaths:
 
     def why_stale(self, facts: Collection[Fact]) -> str | None:
         """Return why a stored item cannot be used once an earlier item has to run again, or None if it can."""
-        names = (name for kind, name, _ in facts if kind in ("read", "listed") and name in self.paths)
-        return next((f"they have read {name!r}, which an earlier item may now change" for name in names), None)
+        names = (name for kind, name, _ in facts if kind in ("read", "listed", "replaced") and name in self.paths)
+        return next((f"they have used {name!r}, which an earlier item may now change" for name in names), None)
+
+    def note_early_use(self, index: int, facts: Collection[Fact]) -> None:
+        """Remember the files of a stored item that has been accepted while an earlier item has yet to run."""
+        self._early.update({(kind, name): index for kind, name, _ in facts})
+
+    def spoilt_by(self, index: int, path: str, use: Use) -> int | None:
+        """Return a later item of those in `note_early_use` that this item's use of a path puts out of date, if any."""
+        if use < Use.REPLACE or not self._early:
+            return None
+        kinds = ("read",) if use is Use.APPEND else ("read", *_WRITES)
+        later = max(self._early.get((kind, movable(path)), -1) for kind in kinds)
+        return later if later > index else None

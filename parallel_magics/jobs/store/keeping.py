@@ -6,7 +6,9 @@ import json
 import os
 import sys
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -188,16 +190,17 @@ class Keeping:
             work.version_of, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
         )
         listed = (reader.read(_SHARED_PATHS) for reader in self._readers)
-        self._shared_paths = facts.SharedPaths(path for body in listed if body for path in json.loads(bytes(body)))
+        self.shared_paths = facts.SharedPaths(path for body in listed if body for path in json.loads(bytes(body)))
         # Note the missing files now, since an item that has to run may recreate one before the others are looked up.
-        ledger.gone_files.update(path for path in self._shared_paths.paths if not os.path.exists(path))
+        ledger.gone_files.update(path for path in self.shared_paths.paths if not os.path.exists(path))
         self._pending: dict[int, _Pending] = {}
+        self._unapplied = deque[tuple[int, records.Writer, bytes]]()  # the index, writer and key of recent records
         self._used: set[records.RecordReader] = set()
         self._tally = words.StoreTally(work.describe, others[0].changed if others else [])
         # `_is_void` is set by `take_back`, after which no item is stored.
         self._closed, self._is_void = threading.Event(), False
         self._thread: threading.Thread | None = None
-        self._has_told_of_disk = False
+        self._has_told_of_disk, self._started = False, time.time_ns()
         self.on_kept: Callable[[int, FinishedItem], object] = lambda index, item: None
         self.on_tick: Callable[[], object] = do_nothing  # called in the writing thread, before each write
 
@@ -214,6 +217,8 @@ class Keeping:
     def sift(self, packet: Packet) -> list[int]:
         """Add the packet's stored items to the ledger as finished, and return the indices of the others."""
         missing, result_range = list[int](), None
+        while self._unapplied and self._unapplied[0][0] < self.ledger.position:
+            self._unapplied.popleft()
         for index, item in enumerate(packet.sent, packet.start):
             key = self._keys.of(index, item)
             if found := self._readers and self._find(packet, index, key):
@@ -247,12 +252,12 @@ class Keeping:
     def _find(self, packet: Packet, index: int, key: ItemKey) -> tuple[FinishedItem, int] | None:
         """Return an item's stored outcome and its size in bytes, or None if it has no usable record."""
         for reader in self._readers:
-            if (body := reader.read(key.digest) or reader.read(_at(key.digest, index))) is None:
+            if not (body := reader.read(key.digest) or reader.read(_at(key.digest, index))):
                 continue
             try:
                 record = self.bodies.open(body, key.seen)
                 details, used, draws = (record[4:] and record[4]) or (b"", (), ())
-                if used and reader not in self._changes and (why := self._why_stale(used)):
+                if used and reader not in self._changes and (why := self._why_stale(index, used)):
                     raise NotKept(why)
                 if details not in (key.details, key.details + key.reached_details) and reader in self._of_format_2:
                     raise NotKept("an item has changed")
@@ -262,6 +267,9 @@ class Keeping:
                 is_ours = type(error) in (NotKept, LookupError)
                 self._tally.unusable = str(error) if is_ours else f"they cannot be opened ({headline(error)})"
                 continue
+            self._note_replaced(used)
+            if used and self._tally.missing and reader not in self._changes:
+                self.shared_paths.note_early_use(index, used)
             if len(record) > 3:
                 kept.drawn = record[3]
             if reader not in self._used:
@@ -271,11 +279,16 @@ class Keeping:
             return kept, len(body)
         return None
 
-    def _why_stale(self, used: Collection[facts.Fact]) -> str | None:
+    def _why_stale(self, index: int, used: Collection[facts.Fact]) -> str | None:
         """Return why a stored item that has used these files and variables must run again, or None if it need not."""
-        self._shared_paths.note(used)
-        after_others = self._shared_paths.why_stale(used) if self._tally.missing else None
-        return facts.changed(used, self.ledger.gone_files) or after_others
+        self.shared_paths.note(index, used)
+        after_others = self.shared_paths.why_stale(used) if self._tally.missing else None
+        return facts.changed(used, self.ledger.gone_files, self.ledger.replaced_files) or after_others
+
+    def _note_replaced(self, used: Collection[facts.Fact]) -> None:
+        """Record when an item replaced its files, so that a later item that wrote one before then runs again."""
+        replaced = self.ledger.replaced_files
+        replaced.update({name: max(at, replaced.get(name, 0)) for kind, name, at in used if kind == "replaced"})
 
     def _begin_to_use(self, reader: records.RecordReader) -> None:
         """Note the first use of a version's records, and repeat any warning that was stored with them."""
@@ -301,9 +314,10 @@ class Keeping:
             # Each is a `Drawn` as a tuple, in which 0 is `key`, 2 is `start` and 3 is `end`.
             if any(type(each[0]) is not str or each[2] is not None for each in draws):
                 raise NotKept("it has used a seeded generator that it has not seeded itself, or that is no module's")
-            used = key.details + key.reached_details, tuple(facts.facts_of(traces)), tuple(draws)
+            used = key.details + key.reached_details, tuple(facts.facts_of(traces, self._started)), tuple(draws)
             if used[1]:
-                self._shared_paths.note(used[1])
+                self.shared_paths.note(index, used[1])
+                self._note_replaced(used[1])
             record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn), used if any(used) else ())
             body = self.bodies.pack(
                 record if any(record[1:]) else record[:1], key.seen, item.is_flat and not item.drawn
@@ -313,7 +327,8 @@ class Keeping:
                 self._tally.note_unkept(why)
             return
         writer = self._shelves[bool(item.drawn)].writer
-        writer.add(_at(key.digest, index) if item.drawn else key.digest, body)
+        writer.add(place := _at(key.digest, index) if item.drawn else key.digest, body)
+        self._unapplied.append((index, writer, place))
         if self._closed.is_set():
             self._flush()
 
@@ -364,13 +379,20 @@ class Keeping:
 
     def note_shared_paths(self, paths: Collection[str]) -> None:
         """Record paths that several items use in turn, so that a later job checks at its start that they exist."""
-        self._shared_paths.add(map(facts.movable, paths))
+        self.shared_paths.add(map(facts.movable, paths))
 
-    def take_back(self) -> None:
-        """Delete what this run has stored, and store nothing more, because its results may be wrong."""
+    def take_back(self, all_items: bool = True) -> None:
+        """Withdraw what this run has stored, and store nothing more, because its results may be wrong.
+
+        Without `all_items`, the records of applied items stay, since the job's next run does not store them again.
+        """
+        self._flush()
         self._is_void = True
+        for index, writer, place in list(self._unapplied):
+            if index >= self.ledger.position:
+                writer.add(place, b"")
         for shelf in self._shelves:
-            shelf.writer.take_back()
+            shelf.writer.take_back() if all_items else shelf.writer.flush()
 
     def _write(self) -> None:
         """Flush the records at intervals until the store is closed. This is the writing thread's main loop."""
@@ -382,9 +404,9 @@ class Keeping:
             self._flush(sync=True)
 
     def _flush(self, sync: bool = False) -> None:
-        if self._shared_paths.has_grown and not self._is_void:
-            self._shared_paths.has_grown = False
-            self._shelves[0].writer.add(_SHARED_PATHS, json.dumps(sorted(self._shared_paths.paths)).encode())
+        if self.shared_paths.has_grown and not self._is_void:
+            self.shared_paths.has_grown = False
+            self._shelves[0].writer.add(_SHARED_PATHS, json.dumps(sorted(self.shared_paths.paths)).encode())
         for shelf in self._shelves:
             shelf.writer.flush(sync)
 
