@@ -53,6 +53,41 @@ def test_an_item_runs_again_after_a_change(notebook, name, job):
     notebook.run("assert out[0][0] == out[1][0] == step(0)[0] != first[0][0]")
 
 
+DECORATED = """
+    import contextlib, functools, numpy as np
+    @contextlib.contextmanager
+    def scaled(settings):
+        os.environ["TEST_SCALE"] = str(settings)
+        yield
+        del os.environ["TEST_SCALE"]
+    def product(n): return (torch.ones(1, 1) @ torch.ones(1, 1)).dtype
+"""
+# Each has a decorated function, and two settings for it.
+DECORATORS = {
+    "autocast": ("torch.autocast('cpu', dtype={})(product)", "torch.bfloat16", "torch.float16"),
+    "a mode": ("torch.set_grad_enabled({})(lambda n: torch.is_grad_enabled())", "True", "False"),
+    "errstate": ("np.errstate(divide={})(lambda n: np.geterr()['divide'])", "'ignore'", "'raise'"),
+    "a context manager": ("scaled({})(lambda n: os.environ['TEST_SCALE'])", "[1]", "[2]"),
+}
+
+
+@pytest.mark.parametrize("place", ["a variable", "an item"])
+@pytest.mark.parametrize("name", DECORATORS)
+def test_an_item_runs_again_after_a_change_to_a_decorators_settings(notebook, name, place):
+    text, *settings = DECORATORS[name]
+    notebook.run(DECORATED)
+    if "torch" in text:
+        notebook.variables["torch"] = pytest.importorskip("torch")
+    call, item = ("function", "0") if place == "a variable" else ("item", "function")
+    notebook.run(f"def step(item): return repr({call}([1])), os.urandom(8)\nmade = []")
+    job = f"made += pm.map(step, [{item}], keep='k', serial={name == 'a context manager'})"  # which cannot be sent
+    for setting in settings:
+        notebook.run(f"function = {text.format(setting)}")
+        for _ in range(2):  # a call in the kernel changes the state of some wrappers
+            notebook.run(f"{job}\nassert made[-1][0] == repr(function([1]))")
+    notebook.run("assert made[0] == made[1] and made[2] == made[3] and made[0][0] != made[2][0]")
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_an_item_runs_again_if_its_file_is_gone(notebook, job):
     notebook.run("def step(n):\n    with open(f'{n}.out', 'w'): return os.urandom(8)")

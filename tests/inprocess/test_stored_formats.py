@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from parallel_magics.jobs.store.versions import Version
+
 STORES = Path(__file__).parents[1] / "stores"
 SETUP = """
     import dataclasses, os, random, numpy as np, pandas as pd
@@ -174,6 +176,15 @@ def test_format_2(notebook, name, monkeypatch):
     told = notebook.run(cell)
     assert (told.stdout, told.stderr) == (printed, "")
     notebook.run(f"assert {check}")
+
+
+@pytest.mark.parametrize("job", ["pm.map(wrapped, [2], keep='k')", "pm.map(lambda it: it(2), [wrapped], keep='k')"])
+def test_a_record_without_a_decorators_settings_is_still_found(notebook, monkeypatch, job):
+    notebook.run("import numpy as np\nwrapped = np.errstate(all='ignore')(lambda n: os.urandom(8))")
+    with monkeypatch.context() as patch:
+        patch.setattr(Version, "of_wrappers", lambda _: b"")
+        notebook.run(f"first = {job}")
+    notebook.run(f"assert {job} == first")
 
 
 def test_a_record_of_format_2_is_checked_against_the_environment(notebook, monkeypatch):

@@ -144,6 +144,19 @@ def test_what_counts(tmp_path, code):
     assert len({digest_of(tmp_path, re.sub(r"@(?![a-z])", n, code)) for n in "012"}) == 3
 
 
+def test_a_wrapper_that_is_an_object_counts_with_its_options_and_not_with_what_it_has_compiled():
+    numba = pytest.importorskip("numba")
+
+    def settings_of(wrapper):
+        (version := Version(wrapper, {})).complete()
+        return version.of_wrappers()
+
+    plain, fast = (numba.njit(fastmath=choice)(lambda x: x + 1) for choice in (False, True))
+    before = settings_of(plain)
+    plain(1)
+    assert settings_of(plain) == before != settings_of(fast)
+
+
 def test_a_long_chain_needs_no_recursion():
     chain = None
     for n in range(20_000):

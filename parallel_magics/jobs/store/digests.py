@@ -58,6 +58,7 @@ class Digester:
         self.seen: Seen = {}
         self.large: Seen = {}  # the large arrays met, which a later digester may take as `earlier`
         self.definitions: list[Any] = []  # the functions, classes and modules met
+        self.wrappers: list[Any] = []  # the libraries' wrappers met; see `wrappers.py`
         self.texts: list[str] = []  # strings met, which in an item may name files
         self.opaque: set[int] = set()  # the ids of the objects of which only the type is digested
         self.details: list[Any] = []  # collected since the last `take_details`
@@ -107,6 +108,8 @@ class Digester:
                 self.seen[id(obj)] = obj, found
                 return found
         parts = parts_for(type(obj))(obj)
+        if parts.tag == "wrapper":
+            self.wrappers.append(obj)
         self._note_details(obj, parts)
         if found := _of_literals(parts):
             if self._outside:

@@ -169,6 +169,9 @@ class Keeping:
         versions = [
             version.detailed_parts | work.further_parts | registered(patches, work.namespace) | {words.FORMAT: b"\2"}
         ]
+        if of_wrappers := version.of_wrappers():  # older records of format 2 lack this part
+            versions.insert(0, versions[0] | {words.WRAPPERS: of_wrappers})
+        of_format_2 = 2 * len(versions)
         versions += [version.parts | work.further_parts, version.parts][: 1 + bool(work.further_parts)]  # of format 1
         shelves = [
             VersionRecords(options.keep, segments, work.kind, work.name, parts | seed)
@@ -179,7 +182,7 @@ class Keeping:
         ours = [shelf.reader.paths for shelf in shelves]
         others = [each for each in shelves[0].others(options.reuse) if each.paths not in ours]
         self._readers = [shelf.reader for shelf in shelves if shelf.reader.places]
-        self._of_format_2 = [shelf.reader for shelf in self._shelves]
+        self._of_format_2 = [shelf.reader for shelf in shelves[:of_format_2]]
         # For each reader of another version that `reuse` allows, the names of the parts that differ.
         self._changes: dict[records.RecordReader, list[str]] = {}
         for other in others if options.reuse else ():
@@ -259,7 +262,7 @@ class Keeping:
                 details, used, draws = (record[4:] and record[4]) or (b"", (), ())
                 if used and reader not in self._changes and (why := self._why_stale(index, used)):
                     raise NotKept(why)
-                if details not in (key.details, key.details + key.reached_details) and reader in self._of_format_2:
+                if details not in key.all_details and reader in self._of_format_2:
                     raise NotKept("an item has changed")
                 kept = self.work.from_record(packet, index, key, record)
                 kept.events = [*kept.events, *(OutputEvent(index, 0, Trace.DRAWS, each) for each in draws)]
@@ -314,7 +317,7 @@ class Keeping:
             # Each is a `Drawn` as a tuple, in which 0 is `key`, 2 is `start` and 3 is `end`.
             if any(type(each[0]) is not str or each[2] is not None for each in draws):
                 raise NotKept("it has used a seeded generator that it has not seeded itself, or that is no module's")
-            used = key.details + key.reached_details, tuple(facts.facts_of(traces, self._started)), tuple(draws)
+            used = key.all_details[-1], tuple(facts.facts_of(traces, self._started)), tuple(draws)
             if used[1]:
                 self.shared_paths.note(index, used[1])
                 self._note_replaced(used[1])

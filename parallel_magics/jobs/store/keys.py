@@ -1,6 +1,7 @@
 """Computes the keys by which items are looked up in a store."""
 
 import bisect
+import itertools
 import os
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
@@ -30,6 +31,12 @@ class ItemKey:
     opaque: Collection[int] = field(default=())  # the ids of those objects of which only the type is digested
     details: bytes = b""  # the digest of what the main digest leaves out; see `details.py`
     reached_details: bytes = b""  # the same for the values that the item's functions and classes use
+    of_wrappers: bytes = b""  # the digest of the settings of the libraries' wrappers that the item reaches
+
+    @property
+    def all_details(self) -> list[bytes]:
+        """The details that a record of this item may have. Older records have fewer, and the last entry is complete."""
+        return list(itertools.accumulate((self.details, self.reached_details, self.of_wrappers)))
 
     def afterwards(self, written: Container[str]) -> bytes:
         """Return the key to store the item under, with the new size and time of any file that it created or wrote."""
@@ -69,8 +76,8 @@ class Keys:
         """
         self._sentinels = sentinels  # the version's numbering of bare `object()` instances, which each item extends
         self._version_of, self._repeats, self._lasting = version_of, repeats, lasting
-        self._definitions: dict[int, tuple[Any, bytes, bytes]] = {}  # by id: each one, its digest and its details
-        self._reached_details = b""  # of the definitions in the item whose key is being made
+        self._definitions: dict[int, tuple[Any, bytes, bytes, bytes]] = {}  # by id: each one, and its three digests
+        self._reached_details = self._of_wrappers = b""  # of the definitions in the item whose key is being made
         self._large: Seen = {}
 
     def of(self, index: int, item: Any) -> ItemKey:
@@ -78,10 +85,15 @@ class Keys:
         if found := of_atom(item):
             key, texts = ItemKey(found, found), [item] if type(item) is str else None
         else:
-            digester, self._reached_details = Digester(self._of_definition, self._large), b""
+            digester = Digester(self._of_definition, self._large)
+            self._reached_details = self._of_wrappers = b""
             digester.sentinels.update(self._sentinels)
             key, texts = ItemKey(found := digester.of(item), found), digester.texts
             key.details, key.reached_details = digester.take_details(), self._reached_details
+            if digester.wrappers:  # they are objects, since a function has gone through `_of_definition`
+                (version := self._version_of(digester.wrappers)).complete()
+                self._of_wrappers += version.of_wrappers()
+            key.of_wrappers = self._of_wrappers
             key.seen, key.opaque, self._large = digester.seen, digester.opaque, digester.large if self._lasting else {}
         if self._repeats.setdefault(found, index) != index:
             key.digest = key.of_value = self._of_repeat(found, index)
@@ -108,8 +120,9 @@ class Keys:
             return None
         if not (found := self._definitions.get(id(definition))):
             version = self._version_of(definition)
-            found = definition, version.complete(), version.joined_details
+            found = definition, version.complete(), version.joined_details, version.of_wrappers()
             if not (isinstance(definition, FunctionType) and definition.__closure__):  # each item may have its own
                 self._definitions[id(definition)] = found
         self._reached_details += found[2]
+        self._of_wrappers += found[3]
         return found[1]

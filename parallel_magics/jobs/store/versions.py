@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from parallel_magics.jobs.store.digests import Digester, digest
 from parallel_magics.jobs.store.parts import is_written_by_user
+from parallel_magics.jobs.store.wrappers import has_settings, settings_of
 from parallel_magics.transfer.adapters import ipython_
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import (
@@ -165,6 +166,19 @@ class Version:
         """Like `complete`, but with the parts' details included in the digest."""
         return digest(self.complete() + self.joined_details)
 
+    def of_wrappers(self) -> bytes:
+        """Return the digest of the settings of the libraries' wrappers that the parts reach, or empty bytes if none.
+
+        Call this after `complete`. The settings get a version of their own, so that the parts' digests stay the same.
+        """
+        inner, done = Version(None, self._namespace, self._local, self._own), set[int]()
+        while new := [each for each in (*self._digester.wrappers, *inner._digester.wrappers) if id(each) not in done]:
+            done.update(map(id, new))
+            if settings := [settings_of(each) for each in new if has_settings(each)]:
+                inner.add({f"settings {len(inner.values)}": settings})
+                inner.complete()
+        return inner.complete_in_detail() if inner.values else b""
+
     def _follow(self, definition: Any) -> None:
         """Queue the globals that a user's function reads, or note a user's module."""
         if isinstance(definition, FunctionType) and is_written_by_user(definition):
@@ -185,7 +199,8 @@ def digest_of_inputs(function: object) -> bytes:
     own = set[str]()
     for names in (names_in(code_of(each)) for each in callees([function]).functions):
         own |= names.written | changed_in_place(names)
-    return Version(function, vars(sys.modules["__main__"]), own).complete_in_detail()
+    version = Version(function, vars(sys.modules["__main__"]), own)
+    return version.complete_in_detail() + version.of_wrappers()
 
 
 def registered(patches: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, bytes]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 FORMAT = "the format"  # the name of a part that every version of format 2 has
 SEED = "the random seed"  # the name of the part that holds a version's random seeds
+WRAPPERS = "a decorator's settings"  # the name of the part that holds the settings of libraries' wrappers
 _MOST_NAMED = 4
 
 
@@ -46,7 +47,7 @@ class StoreTally:
 
     def _have_changed(self, parts: list[str]) -> str:
         """Return a clause that names the changed parts, such as "`f` and `rate` have changed"."""
-        described = list(dict.fromkeys(SEED if part == SEED else self._describe(part) for part in parts))
+        described = list(dict.fromkeys(part if part in (SEED, WRAPPERS) else self._describe(part) for part in parts))
         names = described[:_MOST_NAMED] + [f"{len(described) - _MOST_NAMED} more"] * (len(described) > _MOST_NAMED)
         return f"{', '.join(names[:-1])} and {names[-1]} have changed" if names[1:] else f"{names[0]} has changed"
 
