@@ -7,6 +7,7 @@ import pickle
 import random
 import re
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -26,8 +27,9 @@ GLOBAL_SOURCES: dict[str, Callable[[Any], Any]] = {
 _OF_ANOTHER_LIBRARY = re.compile(r"(np|numpy|torch|tf)\.|SeedSequence")
 _CHOSEN_BITS = 64  # a seed with more bits than this probably came from the operating system
 _SYSTEM_BITS = 128  # NumPy takes no more than this from the operating system
-# Code that may compute a seed as large as the system's, or may restore a generator's state.
-_SIGNS_OF_SEED = "digest(", "uuid", "getrandbits(", "bit_generator.state"
+_SIGNS_OF_SEED = "getrandbits(", "bit_generator.state"  # code that may draw a large seed, or restore a state
+_SIGNS_OF_HASH = "digest(", "uuid"  # code that may compute a seed as large as the system's
+_from_system = deque[bytes](maxlen=4096)  # the latest entropy that was seen to come from the operating system
 _patches = Patches()
 _chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
 # The user's code as it was when `watch_seeding` began.
@@ -69,11 +71,12 @@ def of_libraries() -> dict[int, tuple[str, str]]:
 
 
 def watch_seeding() -> None:
-    """Start recording which `random.Random` generators get seeded. Earlier seeding is inferred from source code."""
+    """Start recording which generators get seeded. Earlier seeding is inferred from source code."""
     if not _patches.are_applied:
         _chosen.clear()
         _earlier_sources[:] = _users_sources()
         cpython.watch_seeding(_patches, note_seeding)
+        cpython.watch_entropy(_patches, _SYSTEM_BITS // 8, _from_system.append)
 
 
 def note_seeding(generator: object, is_explicit: bool) -> None:
@@ -108,8 +111,11 @@ def is_seeded(generator: Any) -> bool:
         return generator.initial_seed() < 1 << 32 or any("manual_seed(" in text for text in _users_sources())
     entropy = getattr(getattr(getattr(generator, "bit_generator", None), "seed_seq", None), "entropy", None)
     if isinstance(entropy, int) and entropy >> _CHOSEN_BITS:
-        signs = str(entropy), f"{entropy:x}", *_SIGNS_OF_SEED
-        return entropy >> _SYSTEM_BITS > 0 or any(sign in text for text in _users_sources() for sign in signs)
+        if entropy >> _SYSTEM_BITS:
+            return True
+        is_systems = entropy.to_bytes(_SYSTEM_BITS // 8) in _from_system
+        signs = str(entropy), f"{entropy:x}", *_SIGNS_OF_SEED, *(() if is_systems else _SIGNS_OF_HASH)
+        return any(sign in text for text in _users_sources() for sign in signs)
     return True
 
 

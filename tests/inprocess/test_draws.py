@@ -2,6 +2,7 @@
 
 import pytest
 
+from parallel_magics.transfer import generators
 from tests.support.serial import compare
 
 SEEDS = """
@@ -83,3 +84,15 @@ def test_a_loop_that_is_found_draws_the_serial_numbers_or_repeats_its_own(notebo
     setup = f"{SEEDS}def step(n): return work(n), random.random()\ndef run(): return [step(n) for n in range(40)]"
     compare(notebook, setup, "out = run()", AFTERWARDS)
     assert notebook.parallel("run()", "--seed 1").value == notebook.parallel("run()", "--seed 1").value
+
+
+@pytest.mark.parametrize(
+    ("seed", "is_seeded"), [("", False), ("int(hashlib.md5(b'a').hexdigest(), 16)", True), ("uuid.uuid4().int", True)]
+)
+def test_code_that_makes_hashes_does_not_make_a_generator_seeded(notebook, monkeypatch, seed, is_seeded):
+    setup = f"import hashlib, uuid, numpy as np\nhashlib.md5().hexdigest()\nrng = np.random.default_rng({seed})"
+    # The user's code is searched for signs of seeding, and the other tests would count as such code.
+    monkeypatch.setattr(generators, "_users_sources", lambda: iter([setup]))
+    notebook.run(f"{setup}\ndef step(n): return rng.random(rng.integers(1, 9)).sum(), time.sleep(0.01), os.getpid()")
+    notebook.parallel(LOOP)
+    notebook.run(f"assert (out[-1][2] == os.getpid()) is {is_seeded} and len({{each[0] for each in out}}) == 40")

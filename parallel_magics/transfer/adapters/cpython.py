@@ -196,6 +196,20 @@ def watch_seeding(patches: Patches, on_seeding: Callable[[random.Random, bool], 
     patches.set(random, "super", watched)
 
 
+def watch_entropy(patches: Patches, size: int, on_entropy: Callable[[bytes], object]) -> None:
+    """Pass to `on_entropy` each string of `size` bytes that `random.SystemRandom` takes from the operating system.
+
+    NumPy gets an unseeded generator's entropy that way. Patching `random` works even if NumPy is imported later.
+    """
+
+    def watched(count: int) -> bytes:
+        if len(data := os.urandom(count)) == size:
+            on_entropy(data)
+        return data
+
+    patches.set(random, "_urandom", watched)
+
+
 def random_state(source: random.Random) -> Callable[[], bytes]:
     """Return a function that reads a generator's state, in place if possible: `getstate` is slower than seeding.
 
