@@ -175,7 +175,7 @@ WRITING = """
             os.remove("out")
         elif mode:
             with open("out", mode) as file: file.write(name + ";")
-        return os.urandom(8)
+        return time.perf_counter_ns()
     def left(): return os.path.exists("out") and open("out").read()
 """
 WRITING_JOBS = {
