@@ -29,7 +29,8 @@ _CHOSEN_BITS = 64  # a seed with more bits than this probably came from the oper
 _SYSTEM_BITS = 128  # NumPy takes no more than this from the operating system
 _SIGNS_OF_SEED = "getrandbits(", "bit_generator.state"  # code that may draw a large seed, or restore a state
 _SIGNS_OF_HASH = "digest(", "uuid"  # code that may compute a seed as large as the system's
-_from_system = deque[bytes](maxlen=4096)  # the latest entropy that was seen to come from the operating system
+# Hashes of the latest entropy that came from the operating system. The bytes are not kept, since some may be secrets.
+_from_system = deque[int](maxlen=4096)
 _patches = Patches()
 _chosen = WeakKeyDictionary[Any, bool]()  # whether the latest seed of each `random.Random` was the user's choice
 # The user's code as it was when `watch_seeding` began.
@@ -76,7 +77,7 @@ def watch_seeding() -> None:
         _chosen.clear()
         _earlier_sources[:] = _users_sources()
         cpython.watch_seeding(_patches, note_seeding)
-        cpython.watch_entropy(_patches, _SYSTEM_BITS // 8, _from_system.append)
+        cpython.watch_entropy(_patches, _SYSTEM_BITS // 8, lambda data: _from_system.append(hash(data)))
 
 
 def note_seeding(generator: object, is_explicit: bool) -> None:
@@ -113,7 +114,7 @@ def is_seeded(generator: Any) -> bool:
     if isinstance(entropy, int) and entropy >> _CHOSEN_BITS:
         if entropy >> _SYSTEM_BITS:
             return True
-        is_systems = entropy.to_bytes(_SYSTEM_BITS // 8) in _from_system
+        is_systems = hash(entropy.to_bytes(_SYSTEM_BITS // 8)) in _from_system
         signs = str(entropy), f"{entropy:x}", *_SIGNS_OF_SEED, *(() if is_systems else _SIGNS_OF_HASH)
         return any(sign in text for text in _users_sources() for sign in signs)
     return True
