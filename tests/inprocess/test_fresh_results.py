@@ -240,3 +240,15 @@ def test_long_texts_under_a_name_like_a_keys_do_not_crowd_out_a_real_key(noteboo
     """)
     stored = b"".join(path.read_bytes() for path in (tmp_path / "k").rglob("*") if path.is_file())
     assert b"with " in stored and b"hunter2" not in stored
+
+
+def test_a_kept_item_may_remove_the_file_that_a_slower_earlier_one_makes(notebook):
+    notebook.run("""
+        def step(n):
+            if n:
+                return os.remove("made")
+            time.sleep(0.5)
+            open("made", "w").close()
+        pm.map(time.sleep, [0.2, 0.2], workers=2)
+        assert pm.map(step, [0, 1], keep="k", workers=2) == [None, None] and not os.path.exists("made")
+    """)

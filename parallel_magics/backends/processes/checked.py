@@ -241,7 +241,7 @@ class CheckedRun(PoolRun):
     def _would_stop_at_once(self, index: int) -> bool:
         """Return whether this failure would end a map while earlier items, all safe to repeat, are still running."""
         goes_on = self.options.retries or self.options.errors == "continue"
-        return not (goes_on or self.delivery.ordered or self._lasting or self.keeping) and index > self.ledger.position
+        return not (goes_on or self.delivery.ordered or self._lasting) and index > self.ledger.position
 
     def _on_feed_error(self) -> None:
         """Handle an input's error. A loop's item that cannot be sent leads to a setback, if the kernel may run it."""
