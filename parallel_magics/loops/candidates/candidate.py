@@ -487,8 +487,10 @@ class CandidateLoop(Inert):
         owner.keep(values := consumer.stream(job))
         try:
             yield from map(functools.partial(_Stretch, True), values)
-        except BaseException:
+        except BaseException as error:
             owner.jobs += job.ledger.position > warm_up.done
+            if isinstance(error, NameError) and (unbound := variables.unbound_local(error)):
+                raise unbound from None
             raise
         finally:
             owner.sharing -= 1
@@ -550,6 +552,8 @@ class CandidateLoop(Inert):
         if (key := tuple(variables.names.items())) not in self._sites:
             if variables.local and not cpython.can_store_locals():
                 raise UnsafeLoop("This Python has no way to assign the variables of a running function.")
+            if variables.local and "UnboundLocalError" in self._variables[0]:
+                raise UnsafeLoop("It catches UnboundLocalError, which only its own function can raise.")
             if self._function:
                 found.check_closures(self.form, self._function, variables.local)
             self._sites[key] = found.site_of(self.form, variables.names), Memo()

@@ -4,6 +4,7 @@ import builtins
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Collection
 from types import FrameType
 
@@ -44,6 +45,19 @@ class FrameVariables(Variables):
         for name, other in self.names.items():
             words = re.sub(rf"\b{other}\b", name, words)
         return words
+
+    def unbound_local(self, error: NameError) -> UnboundLocalError | None:
+        """Return the error that the function itself would have raised if `error` is about its local, or else None.
+
+        A job holds the function's locals as globals or closure variables, for which Python raises a plain `NameError`.
+        """
+        name = self.as_written(error.name or "")
+        is_local = name in self.local - self.outer and type(error) is NameError
+        if not is_local or traceback.extract_tb(error.__traceback__)[-1].name != self.home[0]:
+            return None
+        made = UnboundLocalError(f"cannot access local variable {name!r} where it is not associated with a value")
+        vars(made).update(vars(error))
+        return made.with_traceback(error.__traceback__)
 
     def write_back(self) -> None:
         """Copy the variables that the loop may assign back into the running function and its module."""
