@@ -251,7 +251,7 @@ class _Worker:
         session = self._sessions[command.job]
         segment, answer, findings = Segment(), None, Findings()
         if command.reply:
-            if self._home and session.runner:
+            if (self._home or command.question is not None) and session.runner:
                 self._activate(session)
             session.check(force=True)
             findings = session.findings()

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dataclasses
 import functools
 import io
 import linecache
@@ -14,6 +13,7 @@ import tempfile
 import textwrap
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import pytest
@@ -73,34 +73,22 @@ out, rows, table, cells, seen, constants = [], [], {}, [0, 1, 2, 3, 4, 5, 6], se
 alias, state = out, Box(0)
 numbers = [3, 1, 4, 1, 5, 9, 2]
 boxes = [Box(n) for n in numbers]
+groups = collections.defaultdict(list)
 count, previous, settings, order = 0, 0, {"k": 0}, [1, 2, 3]
 """
 WHILE = "{0} = x % 3\nwhile ({0} := {0} - 1) >= 0:\n{1}"
 FILE = "<generated>"
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
-# If an ordered statement raises, its worker has gone on, and may have changed these.
-# So they are not compared after such an error. After an error in a worker, everything is.
-RUN_AHEAD = [
-    "hidden_dice",
-    "a",
-    "b",
-    "j",
-    "x",
-    "tmp",
-    "view",
-    "place",
-    "part",
-    "maths",
-    "error",
-    *(f"left{n}" for n in range(9)),
-]
+# An iteration that had finished before a resume, or is taken from a store, cannot be run again. If one of its ordered
+# statements raises, these may differ, as docs/differences.md says. After any other error, everything is compared.
+RUN_AHEAD = {"hidden_dice", "a", "b", "j", "x", "tmp", "view", "place", "part", *(f"left{n}" for n in range(9))}
 
 ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
 ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]
 ATOMS += ["state.n", "box.bump(1)", "sum(tmp)", "len(Path(folder, 'last').read_text())"]
 ATOMS += ["note(x)", "roll()", "int(grid[i].sum())", "count_call(x)", "calls", "tally(x)", "recall(x)", "scaled(i)"]
-ATOMS += ["reseeded(x)", "journal(i)", "through_file(x)"]
+ATOMS += ["reseeded(x)", "journal(i)", "through_file(x)", "picky(i)", "picky(len(out) + 1)"]
 
 values = st.recursive(
     st.sampled_from(ATOMS),
@@ -154,6 +142,9 @@ a, b = b, {}
 with open(folder + "/log", "a") as log: log.write(str({}) + ";")
 with open(f"{{folder}}/{{x}}.own", "a") as own: print(i, {}, file=own)
 Path(folder, "last").write_text(str({}))
+with open(folder + "/last", "w") as last: last.write(str({}))
+groups[x % 3].append({})
+out.append(picky(total + i))
 place = f"{{folder}}/{{i % 2}}.own"; Path(place).write_text(str({}))
 note({})
 save(f"saved{{i}}", {})
@@ -206,18 +197,27 @@ simple = st.builds(str.format, st.sampled_from(TEMPLATES), values)
 bodies = st.lists(st.recursive(simple, compound, max_leaves=5), min_size=1, max_size=4).map(indented)
 
 
-@dataclasses.dataclass(eq=False)
-class Outcome:
+class Outcome(NamedTuple):
     printed: str
     error: str | None
     variables: dict
-    has_step_raised: bool
 
-    def __eq__(self, other):
-        left_out = RUN_AHEAD if self.has_step_raised or other.has_step_raised else ()
-        mine, theirs = ({n: v for n, v in each.variables.items() if n not in left_out} for each in (self, other))
-        assert (self.printed, self.error, mine) == (other.printed, other.error, theirs)
-        return True
+
+@contextlib.contextmanager
+def excused():
+    """Yield a function that drops `RUN_AHEAD` from an outcome, if an iteration from an earlier run has raised."""
+    real, earlier = Playback._take_out_failed, []
+
+    def take_out_failed(playback, results, unread):
+        earlier.append(results.is_kept or results.packet not in playback._run.ledger.packets)
+        return real(playback, results, unread)
+
+    def comparable(outcome):
+        left_out = RUN_AHEAD if any(earlier) else ()
+        return outcome._replace(variables={n: each for n, each in outcome.variables.items() if n not in left_out})
+
+    with mock.patch.object(Playback, "_take_out_failed", take_out_failed):
+        yield comparable
 
 
 def outcome(run, lasting_folder=None):
@@ -227,7 +227,6 @@ def outcome(run, lasting_folder=None):
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(printed),
         warnings.catch_warnings(action="error"),
-        mock.patch.object(Playback, "_blame", autospec=True, side_effect=Playback._blame) as blame,
     ):
         warnings.simplefilter("ignore", pm.SerialLoopWarning)  # it goes by the clock
         warnings.filterwarnings("ignore", ".* (are|were|was) not kept", pm.ParallelWarning)
@@ -250,7 +249,7 @@ def outcome(run, lasting_folder=None):
     held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
     known = [*namespace["boxes"], *(box.log for box in namespace["boxes"]), *held]
     shown["identity"] = [[id(other) for other in known].index(id(obj)) for obj in held]
-    return Outcome(printed.getvalue(), error, shown, blame.called)
+    return Outcome(printed.getvalue(), error, shown)
 
 
 class Main:
@@ -343,6 +342,24 @@ def test_generated_loop_equals_plain_exec(body, chunk):
     assert got == expected, source
 
 
+FAILING = [
+    "total += 1; cells[7 * (i == {})] += 1",
+    "with open(folder + '/last', 'w') as last: last.write(str(picky(3 * (i == {}))))",
+    "groups[i].append(picky(3 * (i == {})))",
+    "out.append(picky(3 * (i == {}) + 4 * len(out)) + note(roll()))",
+]
+
+
+@generated(0.25, st.sampled_from(FAILING), st.integers(0, 6), bodies)
+def test_generated_loop_with_an_ordered_statement_that_raises_equals_plain_exec(body, chunk, failing, item, rest):
+    source = f"{HEADER}\n{body}\n    {failing.format(item)}\n{rest}"
+    try:
+        expected = outcome(functools.partial(exec, source))
+    except SyntaxError:
+        return
+    assert outcome(functools.partial(in_parallel, source, chunk=chunk)) == expected, source
+
+
 ORDERED = ["total += x", "out.append(a)", "out.append((i, b * 2))", "rows.append(tmp)", "best = max(best, a)"]
 ORDERED += ["a += total", "if total % 2: b = 1"]
 
@@ -361,10 +378,10 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 expected = outcome(functools.partial(exec, source), folder)
             except SyntaxError:
                 return
-            with contextlib.redirect_stderr(io.StringIO()):
+            with contextlib.redirect_stderr(io.StringIO()), excused() as comparable:
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
             is_cut_short = io_ and expected.error  # the threads that are in flight go on
-            assert got.error == expected.error if is_cut_short else got == expected, source
+            assert got.error == expected.error if is_cut_short else comparable(got) == comparable(expected), source
 
 
 def test_kept_items_that_append_to_one_file_all_run_again_when_it_has_been_deleted():
@@ -402,4 +419,5 @@ def test_generated_loop_that_is_resumed_equals_plain_exec(body, chunk, armed):
         expected = outcome(lambda namespace: exec(f"{TRIP}\n_armed = None\n{source}", namespace))
     except SyntaxError:
         return
-    assert outcome(stop_and_resume) == expected, source
+    with excused() as comparable:
+        assert comparable(outcome(stop_and_resume)) == comparable(expected), source

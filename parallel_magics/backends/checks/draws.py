@@ -114,6 +114,18 @@ class DrawChain:
         expected, self._expected = self._expected, []
         return any(generator.mark() != mark for generator, mark in expected)
 
+    def states_before(self, index: int) -> dict[Key, Any]:
+        """Return the state in which this item's block found each generator that it has used."""
+        return {key: before for key, (items, before, _) in self._blocks.items() if index in items}
+
+    def rewind(self, states: dict[Key, Any]) -> None:
+        """Put generators in states from inside their latest blocks, unless the kernel has drawn from them since."""
+        for key, state in states.items():
+            generator = self._generators[key]
+            now, mark = generator.save(), generator.mark()
+            generator.restore(self._blocks[key].drawn.end)
+            generator.restore(state if generator.mark() == mark else now)
+
     def stop_at(self, position: int) -> None:
         """Rewind the generators, as far as possible, because the items from `position` on will not be applied."""
         for key, (items, before, drawn) in self._blocks.items():

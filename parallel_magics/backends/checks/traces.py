@@ -91,9 +91,9 @@ class Traces:
         lessons, self._is_kept = settings.lessons, bool(spec.options.keep)
         self.recorded = lessons.variables
         self.originals = Originals(lessons, shared) if lessons.records else None
-        self._chain = None  # follows the seeded generators, if items are to draw the serial numbers
+        self.chain = None  # follows the seeded generators, if items are to draw the serial numbers
         if settings.draws and not lessons.draws_own_numbers:
-            self._chain = DrawChain(lessons, shared, spec.ledger.position, settings.draws)
+            self.chain = DrawChain(lessons, shared, spec.ledger.position, settings.draws)
         self._files = ChangedFiles(spec.id, bool(lessons.shared_paths)) if is_local else None
         self._conflicts: defaultdict[str | None, FileConflicts] = defaultdict(FileConflicts)  # by host
         self._told: set[str] = set()  # the paths that the user has been warned about
@@ -104,7 +104,7 @@ class Traces:
             folder=self._files.folder if self._files else None,
             shared_paths=frozenset(lessons.shared_paths),
             is_kept=self._is_kept,
-            draws=self._chain.for_workers if self._chain else None,
+            draws=self.chain.for_workers if self.chain else None,
             hash_of_a_string=None if settings.must_use_workers else hash("hash"),
             repeats=None if lessons.records or lessons.patterns else settings.repeats,
         )
@@ -226,8 +226,10 @@ class Traces:
             return
         if conflict := self._conflicts[None].add(item, path, use, item, item):
             self._on_conflict(conflict, least=item + 1)
-        if conflict and self._run.setback:
+        if conflict and (self._run.setback or self._run.failure):
             self._run.halt(hurried=False)
+            for result_range in [] if self._run.setback else list(self._ledger.ranges.values()):
+                self._ledger.reopen(result_range)  # a resume must write their files again
             self.undo_files(lambda each: each > item and each >= self._run.end)
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
@@ -255,7 +257,7 @@ class Traces:
             return False
         for name, value in (each.content for each in events if each.kind == Trace.SETS_VARIABLE):
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-        if self._chain and blocks and self._chain.apply(index, blocks) and not self._run.lasting_action:
+        if self.chain and blocks and self.chain.apply(index, blocks) and not self._run.lasting_action:
             stop = index + blocks[0].items
             self._run.set_back(self._run.for_retry(reasons.DRAWS, self._draw_own_numbers), stop)
         return True
@@ -277,7 +279,7 @@ class Traces:
                     return reasons.for_path(name_of(content[0]))
         if stale:
             return run.for_retry(reasons.for_variable(stale), lambda: lessons.refuse(stale))
-        return self._doubt_draws(self._chain, blocks) if self._chain and blocks else None
+        return self._doubt_draws(self.chain, blocks) if self.chain and blocks else None
 
     def _doubt_draws(self, chain: DrawChain, blocks: list[Drawn]) -> Setback | None:
         """Return a setback if the block did not draw the random numbers that a serial run would have."""
@@ -308,7 +310,7 @@ class Traces:
         The worker's numbers were then not the serial ones, so the loop raises at its end.
         `DrawChain` reports each case only once.
         """
-        return bool(self._chain and self._chain.is_disturbed)
+        return bool(self.chain and self.chain.is_disturbed)
 
     def apply_to_results(self, result_range: ResultRange) -> ResultRange | None:
         """Apply a map's items up to the first invalid one, and return the applied part of the range, or None.
@@ -362,14 +364,14 @@ class Traces:
         ledger.traces = self._waiting if waiting else {}
 
         def is_thrown_away(item: int) -> bool:
-            if item >= doubted:
+            if item >= doubted and not (has_failed and item == ledger.position):  # that one has been applied in part
                 return item >= ledger.position and (ledger.may_take_back or not ledger.is_consumed(item))
             return not (ledger.is_consumed(item) or item in ledger.failures or any(item in each for each in waiting))
 
         self.undo_files(is_thrown_away)
-        if self._chain and not has_failed:
-            self._chain.stop_at(ledger.position)
-        return self._chain.seeded if self._chain else set()
+        if self.chain and not has_failed:
+            self.chain.stop_at(ledger.position)
+        return self.chain.seeded if self.chain else set()
 
     def _cannot_wait(self, result_range: ResultRange, undoes_files: bool) -> bool:
         """Return whether a resume must run these items again, although they have finished.
@@ -384,7 +386,7 @@ class Traces:
         # otherwise the guess. Only a module's generator, whose key is a string, has the same key in the next run.
         is_guess = any(each.start or type(each.key) is not str for each in blocks if each.start != 0)
         has_written = undoes_files and self._files is not None and any(map(self._files.has_written, items))
-        return bool(self.needs_order or is_guess or has_written or (self._lessons.patterns and self._chain))
+        return bool(self.needs_order or is_guess or has_written or (self._lessons.patterns and self.chain))
 
     def close(self) -> None:
         self.playing = None

@@ -131,6 +131,11 @@ class CheckedRun(PoolRun):
         """
         return bool(self._lasting or self._acted_unseen or self._has_waited)
 
+    def worker_to_repeat(self) -> Member | None:
+        """Return a worker that can run an item a second time, or None if there is none or that may do harm."""
+        sound = (each for each in [*self.workers, *self.failed_in.values()] if each not in self._spoilt)
+        return None if self._lasting or self._acted_unseen else next(sound, None)
+
     @property
     def remark(self) -> str:
         return self.traces.remark + super().remark

@@ -80,7 +80,7 @@ class Effects:
     """
 
     def __init__(self, body: list[ast.stmt], facts: Facts, bound: Collection[str], outside: Collection[str]) -> None:
-        self._facts, self._bound, self._outside = facts, bound, outside
+        self.facts, self._bound, self._outside = facts, bound, outside
         self._holds: defaultdict[str, set[Ref]] = defaultdict(set)  # what the body may put in each variable
         self.index = index_of(*body)
         loops = (node.target for node in self.index.nodes if isinstance(node, ast.For))
@@ -100,7 +100,7 @@ class Effects:
         """
         stores = [self.index.parents.get(node) for node in self.index.binders[name]]
         numbers = [getattr(each.value, "value", None) if isinstance(each, ast.AugAssign) else None for each in stores]
-        return all(type(number) in (int, float) for number in [self._facts.value(name), *numbers])
+        return all(type(number) in (int, float) for number in [self.facts.value(name), *numbers])
 
     def is_outside(self, name: str) -> bool:
         """Return whether the variable may hold a value from outside the current iteration."""
@@ -108,8 +108,8 @@ class Effects:
 
     def objects(self, ref: Ref | Write) -> list[Any]:
         """Return the objects that a reference or a write may lead to."""
-        known = self.is_outside(ref.root) or ref.root in self._facts.first
-        return self._facts.resolve(ref.root, ref.path) if known else [UNKNOWN]
+        known = self.is_outside(ref.root) or ref.root in self.facts.first
+        return self.facts.resolve(ref.root, ref.path) if known else [UNKNOWN]
 
     def of(self, node: ast.AST) -> Effect:
         """Return what a call may do, according to `calls`. A generator expression counts as a call of `iter`."""
@@ -125,7 +125,7 @@ class Effects:
             return [calls.of_method(obj, name) for obj in self._receivers(call.func)]
         if self.is_bound(name) and any(isinstance(each, DEFINITIONS) for each in self.index.binders[name]):
             return [calls.NOTHING]
-        return [calls.of_function(UNKNOWN if self.is_bound(name) else self._facts.value(name), name)]
+        return [calls.of_function(UNKNOWN if self.is_bound(name) else self.facts.value(name), name)]
 
     @remembered
     def _receivers(self, method: ast.Attribute) -> list[Any]:
@@ -308,7 +308,7 @@ class Effects:
         ]
         is_named = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
         if is_named and self.is_outside(name := node.func.id):  # `add = rows.append`
-            method = self._facts.value(name)
+            method = self.facts.value(name)
             if isinstance(method, BuiltinMethodType) and Effect.CHANGES_RECEIVER in calls.of_function(method, name):
                 found.append(Write(name, (Lookup("attribute", "__self__"),), node, direct=True, changed=node.func))
         return found
@@ -322,7 +322,7 @@ class Effects:
             if isinstance(node.func, ast.Attribute):
                 in_place = getattr(keywords.get("inplace"), "value", "inplace" in keywords) is not False
                 yield node.func.value, lambda obj: in_place or Effect.CHANGES_RECEIVER in calls.of_method(obj, name)
-                if name == "set" and self._facts.in_threads:  # a cookie, say, which the other threads would send too
+                if name == "set" and self.facts.in_threads:  # a cookie, say, which the other threads would send too
                     yield node.func.value, _is_changeable
                 # As in `for agent in agents: agent.move()`.
                 if getattr(node.func.value, "id", None) in self._inner_targets:
@@ -343,7 +343,7 @@ class Effects:
         """Return whether the call changes nothing, and takes no time worth moving to a worker."""
         if not isinstance(call.func, ast.Attribute):
             name = callee(call)
-            return name.startswith("_pm_") or (name not in self._facts.variables and Effect.PURE in self.of(call))
+            return name.startswith("_pm_") or (name not in self.facts.variables and Effect.PURE in self.of(call))
         receivers = self._receivers(call.func)
         if any(each is math for each in receivers):
             return True
@@ -362,17 +362,17 @@ class Effects:
         """Return whether the statement may need the exception that is being handled, which only its process has."""
         nodes = walk(statement)
         words = {getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "arg", "") for node in nodes}
-        words |= self._facts.called_by([statement]).words
+        words |= self.facts.called_by([statement]).words
         return not _USE_EXCEPTION.isdisjoint(words) or any(isinstance(node, ast.Raise) for node in nodes)
 
     @functools.cached_property
     def has_generators(self) -> bool:
         """Whether the loop may call a generator function of the user's, which may change what it has yielded."""
-        return any(map(inspect.isgeneratorfunction, self._facts.callees.functions))
+        return any(map(inspect.isgeneratorfunction, self.facts.callees.functions))
 
     def mentions(self, word: str) -> bool:
         """Return whether the loop, or a function that it may call, uses this name."""
-        return word in self._facts.callees.words
+        return word in self.facts.callees.words
 
     def is_users_call(self, call: ast.Call) -> bool:
         """Return whether the call may run the user's code, which might change anything that it is given."""

@@ -1,9 +1,14 @@
 """Detects whether code uses files, or writes anything else outside its process."""
 
+import ast
+
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.loops.analysis.draws import may_draw
+from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.transfer.callees import Callees
-from parallel_magics.transfer.names import Names
+from parallel_magics.transfer.names import Names, names_in
+from parallel_magics.transfer.origin import code_of
 
 _WRITING_MODES = frozenset({"w", "w+", "wb", "wb+", "w+b", "wt", "r+", "rb+", "r+b", "a", "a+", "ab", "at", "x", "xb"})
 
@@ -37,3 +42,15 @@ def uses_files(names: Names) -> bool:
     """
     on_files = Effect.OPENS | Effect.WRITES_PATH | Effect.WRITES_RECEIVER
     return any(calls.of_name(word) & on_files or word.startswith(("read_", "load")) for word in names.mentioned)
+
+
+def has_visible_effects(node: ast.expr, facts: Facts) -> bool:
+    """Return whether the functions that this code calls visibly print, draw, write, or change data outside themselves.
+
+    Such a call must not run in a worker before a call that precedes it in the same statement has run in the kernel.
+    """
+    code = facts.called_by([node])
+    for names in (names_in(code_of(each)) for each in code.functions):
+        if names.written or names.changes_own or (calls.changed_variables(names) | names.given_attributes) & names.read:
+            return True
+    return Effect.SHOWS in calls.of_code(code) or leaves_traces(code) or may_draw([node], facts)

@@ -4,12 +4,13 @@ Each declares the loop's variables global, as they are in a cell, so that notebo
 """
 
 import ast
+import copy
 import functools
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any
 
-from parallel_magics.loops.analysis.copying import copied, rewritten
+from parallel_magics.loops.analysis.copying import called, copied, rewritten
 from parallel_magics.loops.analysis.usage import jumps, target_names, usage
 from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.comprehensions import are_elements, inlined
@@ -23,7 +24,7 @@ from parallel_magics.loops.planning.templates import expression, fill
 # The parameters of the generated functions, each of which gets the prefix `_pm_`.
 WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
-    "drain, unwrap, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, writes, enumerate, len"
+    "drain, unwrap, Exception, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, writes, enumerate, len"
 )
 KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
 ITEMS = "_pm_plain_items"  # the variable that holds the items of a loop that runs as plain Python
@@ -73,11 +74,13 @@ def exports(step: Step, plan: Plan) -> list[str]:
 def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
     """Return the worker's statements for a step, which evaluate its subexpressions and record their values."""
     subexpressions, names = [subexpression_name(n) for n in range(len(step.subexpressions))], exports(step, plan)
-    work = [
-        line
-        for name, part in zip(subexpressions, step.subexpressions, strict=True)
-        for line in fill(f"{name} = HOLE", part, HOLE=part)
-    ]
+    work, exported = list[ast.stmt](), "".join(f"{_value(name, plan)}, " for name in names)
+    for position, (name, part) in enumerate(zip(subexpressions, step.subexpressions, strict=True)):
+        template = f"{name} = HOLE"
+        if position in step.preceded:  # `step_cut_short` reads this; a `try` costs nothing until it catches
+            failed = f"_pm_failed = _pm_error, {number}, {position}, {len(subexpressions)}, ({exported})"
+            template = f"try: {template}\nexcept _pm_Exception as _pm_error: {failed}; raise"
+        work += fill(template, part, HOLE=part)
     for key in step.hashed or ():
         work += fill("{KEY}", step, KEY=key)
     if step.prelude is not None:  # the exception takes the place of whatever was not reached
@@ -180,6 +183,18 @@ for TARGET in _pm_items:
 """
     statements = fill(template, loop, TARGET=loop.target, CHOICE=_choice(branches, 1, loop))
     return function_code(_prefixed(KERNEL_PARAMETERS), plan.bound, statements, loop, filename, own)
+
+
+def with_unwrapping(step: Step) -> Step:
+    """Return the step with its statement changed to raise where it comes to a `Raised` in place of a worker's value."""
+    names = {subexpression_name(number) for number in step.preceded}
+
+    def unwrapped(node: ast.AST) -> ast.expr | None:
+        return called("_pm_unwrap", node) if isinstance(node, ast.Name) and node.id in names else None
+
+    made = copy.copy(step)
+    [made.kernel] = rewritten([step.kernel], unwrapped)
+    return made
 
 
 def _choice(branches: list[list[ast.stmt]], first: int, at: ast.AST) -> list[ast.stmt]:

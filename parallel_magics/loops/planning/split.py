@@ -363,7 +363,9 @@ class Splitter:
         """Make a step of a statement. With `cut`, the worker evaluates those of its subexpressions that it can."""
         cutter = self._cutter(flow)
         kernel = cutter.statement(node, self._keeps_call(node)) if cut else node
-        return self._record(node, kernel, cutter.subexpressions, flow, reason)
+        step = self._record(node, kernel, cutter.subexpressions, flow, reason)
+        step.preceded = cutter.preceded if step.hashed is None else ()
+        return step
 
     def _record(
         self, node: ast.stmt, kernel: ast.stmt, subexpressions: list[ast.expr], flow: Flow, reason: Reason

@@ -1,6 +1,7 @@
 """The classes for an ordered statement of a loop's body, and for the reason why it is ordered."""
 
 import ast
+from collections.abc import Collection
 from typing import NamedTuple
 
 from parallel_magics.loops.analysis.draws import may_draw
@@ -33,6 +34,7 @@ class Step(ast.stmt):
     original: ast.stmt  # the statement before its subexpressions were moved to the worker
     kernel: ast.stmt  # what the kernel runs, with names in place of the subexpressions
     subexpressions: list[ast.expr]  # the parts that the worker evaluates
+    preceded: Collection[int] = ()  # the numbers of those before which the statement may have an effect, or raise
     exports: list[str]  # the iteration's variables that the kernel needs
     assigned: set[str]  # those of the exports that are sure to have a value in the worker
     binds: set[str]  # the variables that the step may assign, in the kernel

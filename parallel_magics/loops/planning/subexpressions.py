@@ -9,7 +9,8 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import altered, called
 from parallel_magics.loops.analysis.effects import Effects
-from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, usage, walk_scope
+from parallel_magics.loops.analysis.traces import has_visible_effects
+from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
 
 # Syntax that only puts its operands together, without looking inside them.
@@ -57,6 +58,10 @@ class Cutter:
     changeable: Collection[str]  # the iteration's variables whose objects may change
     may_raise: bool = False  # a subexpression may arrive as an exception, which the kernel raises in its place
     subexpressions: list[ast.expr] = field(default_factory=list)
+    # The numbers of the subexpressions before which the kernel's part may have an effect, or raise.
+    preceded: set[int] = field(default_factory=set)
+    _has_begun: bool = False  # the kernel's parts so far do more than look up names and attributes
+    _has_called: bool = False  # the kernel's parts so far call the user's code
     _rebound: set[str] = field(default_factory=set)  # variables bound by the kernel's parts so far
     _inspected: bool = False  # the kernel's parts so far look at the iteration's objects
     _changed: bool = False  # the kernel's parts so far may change the iteration's objects
@@ -82,6 +87,7 @@ class Cutter:
                 item = altered(item, context_expr=self._inside(item.context_expr))
                 if only_opens(node):  # `open` sets no mode and swallows no exception, so the body can be cut too
                     self._rebound |= usage(item, *items).binds
+                    self._has_begun = True
                     first = self.statement(first, keep_call)
                 return altered(node, items=[item, *items], body=[first, *rest])
             case ast.Match(subject):
@@ -109,6 +115,10 @@ class Cutter:
         found = usage(node)
         if found.binds or not self._rebound.isdisjoint(found.reads) or not self.worker_can_evaluate(node):
             return False
+        if self._has_called and has_visible_effects(
+            node, self.effects.facts
+        ):  # the kernel's call may raise, or print first
+            return False
         if found.reads.isdisjoint(self.changeable):
             return True
         return not (self._changed or (self._inspected and shortcuts.may_change_objects(node, self.effects)))
@@ -117,6 +127,8 @@ class Cutter:
         """Record what an expression that stays in the kernel binds, reads and may change."""
         found = usage(node)
         self._rebound |= found.binds
+        self._has_begun |= not isinstance(node, (ast.Name, ast.Constant, ast.Attribute, *_DISPLAYS))
+        self._has_called = self._has_called or any(map(self.effects.is_users_call, calls_in(node)))
         inspected = usage(node.value) if isinstance(node, ast.Subscript) else found  # a key is only hashed
         if not isinstance(node, (ast.Name, *_DISPLAYS)) and not inspected.reads.isdisjoint(self.changeable):
             self._inspected = True
@@ -132,6 +144,8 @@ class Cutter:
             self._note_kernels(node := self._inside(node))
             return node
         drains = consumed and isinstance(node, ast.Call | ast.GeneratorExp)
+        if self._has_begun:
+            self.preceded.add(len(self.subexpressions))
         self.subexpressions.append(called("_pm_drain", node) if drains else node)
         name = ast.copy_location(ast.Name(subexpression_name(len(self.subexpressions) - 1), ast.Load()), node)
         return called("_pm_unwrap", name) if self.may_raise else name
@@ -201,5 +215,7 @@ class Cutter:
         The kernel must reach that object from its variable, to change the original and not a copy.
         """
         if isinstance(node, ast.Subscript):
-            return altered(node, value=self._receiver(node.value), slice=self._cut(node.slice))
+            node = altered(node, value=self._receiver(node.value), slice=self._cut(node.slice))
+            self._has_begun = True  # the lookup may raise, or add an entry to a `defaultdict`
+            return node
         return altered(node, value=self._receiver(node.value)) if isinstance(node, ast.Attribute) else self._cut(node)

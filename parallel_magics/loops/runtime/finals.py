@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.errors import headline
 from parallel_magics.loops.worker.history import LastValue, Mark
+from parallel_magics.loops.worker.rerun import Rerun
+from parallel_magics.loops.worker.task import STATES
 from parallel_magics.pool.members import Member
+from parallel_magics.transfer.reducers import mapped
 
 _FORGOTTEN = "no worker still has its last value."
 
@@ -92,6 +96,30 @@ def of_failure(run: PoolRun, index: int) -> dict[str, Final]:
     return found
 
 
+def at_step(run: CheckedRun, index: int, steps: int, names: set[str]) -> dict[str, Final]:
+    """Fetch what iteration `index` had assigned to `names` at its step that has raised, and rewind its draws to there.
+
+    A worker finds those values by running the iteration again. Nothing is returned if that is unsafe or fails.
+    """
+    packet, chain, worker = run.ledger.packet_of(index), run.traces.chain, run.worker_to_repeat()
+    states = chain.states_before(index) if chain else {}
+    if not (worker and (names or states) and packet.parcels and packet.shared is run.shared):
+        return {}
+    if mapped.has_file_backed_array([*run.shared.objects, *packet.objects]):
+        return {}
+    items, memory = range(index - (index - packet.start) % packet.block, index + 1), packet.segment.map() or b""
+    rerun = Rerun(packet.parcels, bytearray(memory), packet.start, items, steps, states, names)
+    for (parcel, troubles), answer_memory in _ask(run, {worker: rerun}).values():
+        with suppress(Exception):
+            values = packet.open(parcel, answer_memory)[0]
+            states = values.pop(STATES)
+            if chain:
+                chain.rewind(states)
+            found = {name: Final(index, value) for name, value in values.items() if value is not Mark.UNSET}
+            return found | {name: Final(index, trouble=why) for name, why in troubles.items()}
+    return {}
+
+
 def cut_short(limits: dict[str, int]) -> dict[str, Final]:
     """Mark every temporary as unavailable, for when an interrupt leaves no time to collect them.
 
@@ -100,19 +128,18 @@ def cut_short(limits: dict[str, int]) -> dict[str, Final]:
     return {name: Final(limit, trouble="the interrupt came before its last value.") for name, limit in limits.items()}
 
 
-def with_earlier(found: dict[str, Final], earlier: dict[str, Final], limits: dict[str, int]) -> dict[str, Final]:
-    """Merge `found` with `earlier`, taking each temporary's latest value within its limit.
+def with_earlier(
+    found: dict[str, Final], waiting: dict[int, dict[str, Final]], limits: dict[str, int]
+) -> dict[str, Final]:
+    """Merge `found` with `waiting`, taking each temporary's latest value within its limit.
 
-    `earlier` comes from iterations that had finished before a resume, but had not been applied.
+    `waiting` has the values as of some of the iterations that had finished before a resume, but had not been applied.
     """
     found = dict(found)
-    for name in earlier.keys() & limits.keys():
-        if (found[name].item if name in found else -1) < min(earlier[name].item, limits[name]):
-            found[name] = (
-                earlier[name]
-                if earlier[name].item <= limits[name]
-                else Final(item=limits[name], value=None, trouble=_FORGOTTEN)
-            )
+    for name, limit in limits.items() if waiting else ():
+        earlier = waiting[min((item for item in waiting if item >= limit), default=max(waiting))].get(name)
+        if earlier and (found[name].item if name in found else -1) < min(earlier.item, limit):
+            found[name] = earlier if earlier.item <= limit else Final(limit, trouble=_FORGOTTEN)
     return found
 
 

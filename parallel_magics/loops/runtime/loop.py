@@ -93,7 +93,8 @@ class Loop:
     packed: SharedData | None = None  # the shared data for the next run
     first: list[Any] = field(default_factory=list)  # holds the first item, by which the planner judges the others
     program: object = None  # identifies the program that made the records in the ledger
-    waiting: dict[str, finals.Final] = field(default_factory=dict)  # the temporaries that go with those records
+    # The temporaries that go with those records, by the last item of each unbroken series of them.
+    waiting: dict[int, dict[str, finals.Final]] = field(default_factory=dict)
     half_applied: int | None = None  # the iteration that the kernel's side was stopped in
     unfinished: Unfinished | None = None  # undoes the kernel's part of an iteration that failed in a worker
     replay_buffer: ReplayBuffer = field(default_factory=ReplayBuffer)

@@ -29,7 +29,7 @@ from parallel_magics.loops.runtime.guards import Guards, UntrustedIteration
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.worker.history import Mark
-from parallel_magics.loops.worker.task import LoopTask, Opened, unwrap
+from parallel_magics.loops.worker.task import EndOfAttempt, LoopTask, Opened, unwrap
 from parallel_magics.patches import Patches
 from parallel_magics.pool import interrupts
 from parallel_magics.transfer import references
@@ -77,6 +77,7 @@ class Playback:
         self.seconds_each = 0.0  # the time to play one iteration, measured over the latest batch
         self.bound_at: dict[str, int] = {}  # for each variable, the last iteration from the store that assigned it
         self.begun: list[Step] | None = None  # the steps of an iteration that has failed in a worker
+        self.steps_begun = 0  # if an ordered statement has raised: how many steps its iteration had begun
         # The most iterations for the next batch, and the number of batches so far.
         self._stride, self._turns = 1, 0
         self._started, self._cpu = time.perf_counter(), time.thread_time()
@@ -138,19 +139,30 @@ class Playback:
                 self._cut(result_range, self.position)
                 run.consume(result_range)
 
-    def play_part(self, record: list[Any]) -> None:
+    def play_part(self, program: Program, record: list[Any]) -> None:
         """Run the steps that the next iteration recorded before it failed in its worker, and list them in `begun`.
 
         The notebook is then left as plain Python would have left it at the error.
         """
         index = self.position = self._run.ledger.position
         self.begun, rest = [], deque([*record, 0])
+        if any(step.preceded for step in self._plan.steps):
+            self._function = threads.completing(self._variables.function(program.kernel_for_failure()))
         try:
             self._play_one(self._run.ledger.packet_of(index), rest, watched=False)
+        except EndOfAttempt:
+            self.in_iteration = False
+        except BaseException:
+            self._note_failed_step(record[: len(record) + 1 - len(rest)])
+            raise
         finally:
-            if self._traces and rest:
-                self._traces.note_failed_step(index, len(record) + 1 - len(rest))
             self.position = index
+
+    def _note_failed_step(self, read: list[Any]) -> None:
+        """Record that an ordered statement has raised. `read` is its iteration's record up to that statement."""
+        self.steps_begun = self._task.steps_in(read)
+        if self._traces:
+            self._traces.note_failed_step(self.position, len(read))
 
     def _leave_out(self, result_range: ResultRange) -> None:
         """Show a failed iteration's output, and move past it without applying it."""
@@ -177,8 +189,8 @@ class Playback:
         )
         self.half_applied = read > 0 and not (simple and read <= 1 + len(self._task.labels[first]))
         self._cut(failed, self.position + 1)
-        if self._traces and self._run.options.errors == "raise":
-            self._traces.note_failed_step(self.position, read)
+        if self._run.options.errors == "raise":
+            self._note_failed_step(failed.values[:read])
         return failed
 
     def _play_record(self, result_range: ResultRange, record: deque[Any], between: Callable[[], object]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import CodeType
 
 from parallel_magics.backends.checks.comparison import can_be_compared, may_draw_unseen, may_vary
+from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.carried import changed_by
 from parallel_magics.loops.analysis.draws import may_draw
 from parallel_magics.loops.analysis.facts import Facts
@@ -42,6 +43,7 @@ class Program:
         written = (names_in(code_of(function)).written for function in facts.callees.functions)
         self.rebound_by_helpers = frozenset[str]().union(*written)
         self.leaves_traces = leaves_traces(facts.callees)
+        self.writes_elsewhere = self.leaves_traces and calls.Effect.WRITES_ELSEWHERE in calls.of_code(facts.callees)
         reads_loop_variables = any(names_in(code_of(each)).read & plan.bound for each in facts.callees.functions)
         self.can_be_compared = can_be_compared(facts.callees) and not (self.leaves_traces or reads_loop_variables)
         self.may_vary, self.may_draw_unseen = may_vary(facts.callees), may_draw_unseen(facts.callees)
@@ -58,6 +60,11 @@ class Program:
         if not self._kernel:
             self._kernel.append(programs.kernel_code(self.plan, self._filename, hooks, self._own))
         return self._kernel[0]
+
+    def kernel_for_failure(self) -> CodeType:
+        """Compile the kernel's side for an iteration that has failed in a worker, whose last step may lack values."""
+        plan = replace(self.plan, steps=list(map(programs.with_unwrapping, self.plan.steps)))
+        return programs.kernel_code(plan, self._filename, own=self._own)
 
     def for_objects_of(self, facts: Facts) -> "Program":
         """Return a copy for another entry into the loop, whose plan refers to the objects in `facts`."""

@@ -34,7 +34,8 @@ from parallel_magics.jobs.run import Delivery, Kind, RunSpec, Setback
 from parallel_magics.jobs.store import keeping
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
-from parallel_magics.loops.analysis.usage import bound_by, callee, usage, walk_scope
+from parallel_magics.loops.analysis.facts import is_immutable
+from parallel_magics.loops.analysis.usage import bound_by, callee, target_names, usage, walk_scope
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime import finals, foresight, threads
@@ -47,7 +48,8 @@ from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.runtime.unfinished import Unfinished
-from parallel_magics.loops.worker.task import BODY, STEPS, assigned
+from parallel_magics.loops.worker.history import Mark
+from parallel_magics.loops.worker.task import BODY, STEPS, assigned, step_cut_short
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
 from parallel_magics.transfer.shared import SharedData
@@ -56,6 +58,7 @@ from parallel_magics.worker.messages import Change, Permission
 
 _NOTICE_AFTER = 0.2  # seconds; a shorter delay is not worth telling the user about
 _BLOCKS_EACH, _BLOCKS_EACH_AGAIN = 64, 4  # the fewest blocks for a worker, in a loop's first job and in later ones
+_MOST_GAPS = 4  # for how many unfinished items a stopped loop fetches the temporaries of the iteration before
 _LEFTOVER_SECONDS = 0.15  # the time allowed for applying finished iterations after an interrupt
 _BOTH_DRAW = Setback(
     "its iterable and its body draw from the same seeded generator, and must take turns",
@@ -411,7 +414,7 @@ class SplitLoop:
         try:
             is_workers = failure and failure.error is error
             line = lines[0] if lines and playback.in_iteration and not is_workers else None
-            self._fetch_temporaries(line, self._of_failure)
+            self._fetch_temporaries(line, is_interrupted=not isinstance(error, Exception))
         finally:
             finals.apply(self._variables, finals.of_store(self._variables, self._plan.incidental))
             self._variables.update(self._scratch)
@@ -510,14 +513,19 @@ class SplitLoop:
         names = self._plan.kernel_uses | self._plan.carried.keys() | handed_over.keys()
         unfinished = self._loop.unfinished = Unfinished(variables, names, failure.item)
         try:
-            playback.play_part(record)
+            playback.play_part(self._program, record)
             finals.apply(variables, {name: each for name, each in handed_over.items() if not each.trouble})
         except Exception as error:
             error.__suppress_context__ |= error.__context__ is failure.error
             run.error, run.failure = error, dataclasses.replace(failure, error=error)
             run.output.pending.pop(failure.index, None)
-            for name in self._bound_from(playback.begun[-1].lineno) if playback.begun else ():
-                left.pop(name, None)
+            if playback.begun:
+                line = playback.begun[-1].lineno
+                exact = self._values_at_step(line, left)
+                for name in self._bound_from(line):
+                    left.pop(name, None)
+                finals.apply(variables, {name: exact.pop(name) for name in exact.keys() - self._plan.incidental})
+                left |= exact
         finally:
             unfinished.settle()
             begun = playback.begun or []
@@ -526,36 +534,61 @@ class SplitLoop:
                 left[name] = finals.Final(failure.index, variables[name])
 
     def _bound_from(self, line: int) -> set[str]:
-        """Return the names that the body binds on this line or later."""
-        return set(bound_by(node for node in walk_scope(*self._plan.loop.body) if getattr(node, "lineno", 0) >= line))
+        """Return the names that the body may bind once it has reached this line, also by repeating an inner loop."""
+        nodes = list(walk_scope(*self._plan.loop.body))
+        inner = (each for each in nodes if isinstance(each, ast.For | ast.While) and line <= (each.end_lineno or 0))
+        line = min([line, *(each.lineno for each in inner)])
+        return set(bound_by(node for node in nodes if getattr(node, "lineno", 0) >= line))
+
+    def _values_at_step(self, line: int, found: dict[str, finals.Final]) -> dict[str, finals.Final]:
+        """Return the variables as they were when the ordered statement on `line` raised, and rewind later draws.
+
+        `found` has the values that a worker has kept. Only variables that it lacks or may have changed are returned.
+        """
+        plan, playback = self._plan, self._playback
+        if not (isinstance(self.run, CheckedRun) and playback.steps_begun) or self._program.writes_elsewhere:
+            return {}
+        doubted = self._bound_from(line) | set(plan.handed_over)
+        failed = [step for step in plan.steps if step.lineno <= line <= (step.end_lineno or 0)]
+        for name, each in found.items():
+            is_unsent = each.value is Mark.IN_KERNEL and not all(name in step.exports for step in failed)
+            if each.trouble or is_unsent or (plan.careful and not is_immutable(each.value)):
+                doubted.add(name)
+        so_far = usage(*(each for each in plan.loop.body if each.lineno <= line)).binds
+        names = doubted & so_far & {*plan.temporaries, *plan.handed_over}
+        return finals.at_step(self.run, playback.position, playback.steps_begun, names)
 
     def _temporaries_of(self, failure: Failure) -> dict[str, finals.Final]:
         """Return what the failed iteration had assigned, with its recorded steps under `STEPS`."""
         if isinstance(self.run, PoolRun):
             return finals.of_failure(self.run, failure.index)
         left = assigned(threads.variables_at(failure.error, self._program), self._plan.handed_over)
-        left[STEPS] = self.run.failed_records.get(failure.index)
+        record = self.run.failed_records.get(failure.index)
+        left[STEPS] = None if record is None else [*record, *step_cut_short(failure.error)]
         return {name: finals.Final(failure.index, each) for name, each in left.items()}
 
-    def _fetch_temporaries(self, failing_line: int | None, of_failure: dict[str, finals.Final]) -> None:
+    def _fetch_temporaries(self, failing_line: int | None, is_interrupted: bool) -> None:
         """Fetch the temporaries' last values, and bind them.
 
         After an error on the kernel's side, the failing iteration's assignments count only up to `failing_line`.
         """
-        plan, loop, last = self._plan, self._loop, self._playback.position - 1
+        plan, loop, last, of_failure = self._plan, self._loop, self._playback.position - 1, self._of_failure
         if not isinstance(self.run, PoolRun):  # in threads, each iteration has already passed its temporaries on
             finals.apply(self._variables, of_failure)
             return
         limits = dict.fromkeys(plan.temporaries, last)
         if failing_line is not None:
             later = self._bound_from(failing_line)
-            limits = {name: last if name in later else last + 1 for name in limits}
+            current = later.intersection(target_names(plan.loop.target))  # the kernel has bound these to the item
+            limits = {name: last if name in later else last + 1 for name in limits if name not in current}
         limits = {name: limit for name, limit in limits.items() if limit >= self._first and name not in of_failure}
         found = finals.cut_short(limits)
         try:
             is_fetched = self._fetched is not None and self.run.end == math.inf and self.run.is_over()
             latest = self._fetched if is_fetched and failing_line is None else None
             found = finals.with_earlier(latest or finals.collect(self.run, limits), loop.waiting, limits)
+            if failing_line is not None and not is_interrupted:
+                found |= self._values_at_step(failing_line, found)
         finally:
             found = {
                 n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)
@@ -563,8 +596,11 @@ class SplitLoop:
             # the next iteration assigns these anyway
             redone = usage(*plan.loop.body).sure if self.run.setback else set()
             finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
-        if self.run.ledger.ranges and not (self.broke or self._prologue or self.run.setback):
-            limits = dict.fromkeys(
-                plan.temporaries, max(result_range.stop for result_range in self.run.ledger.ranges.values()) - 1
-            )
-            loop.waiting = finals.with_earlier(finals.collect(self.run, limits), loop.waiting, limits)
+        if (ranges := self.run.ledger.ranges) and not (self.broke or self._prologue or self.run.setback):
+            # After a resume, the loop may fail again at any item that has not finished.
+            ends = sorted(each.stop - 1 for each in ranges.values() if each.stop not in ranges)
+            wanted = {end: dict.fromkeys(plan.temporaries, end) for end in [*ends[:_MOST_GAPS], ends[-1]]}
+            loop.waiting = {
+                end: finals.with_earlier(finals.collect(self.run, each), loop.waiting, each)
+                for end, each in wanted.items()
+            }

@@ -57,7 +57,8 @@ class History:
         """Record that items `start` to `stop` have run, and keep their last value if it is small or the latest."""
         if self.recent and start <= (entry := self.recent[-1])[0] < stop:
             self._blocks.append((start, entry[0]))
-            if _is_small(entry[1]):
+            value = entry[1]
+            if _is_small(value) or (type(value) in (list, tuple) and len(value) < 20 and all(map(_is_small, value))):
                 self._small.append(entry)
             if entry[0] > self._latest[0]:
                 self._latest = entry

@@ -8,13 +8,16 @@ kernel must make before it.
 import copy
 import importlib
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import CannotSend
 from parallel_magics.loops.worker.history import History, Mark, is_brief
+from parallel_magics.loops.worker.rerun import Rerun, items_again
 from parallel_magics.transfer import references
 from parallel_magics.transfer.adapters import torch_
 from parallel_magics.transfer.kinds import all_flat, loaded
@@ -29,6 +32,7 @@ from parallel_magics.worker.tries import files
 
 BODY = "the loop's body"  # the label of its code in the shared data
 STEPS = "the steps so far"  # the key of a failed iteration's steps, stored beside its temporaries
+STATES = "the generators' states"  # the key of those states, beside the variables of an iteration that has run again
 _FAIR_TRY_STEPS, _FAIR_TRY_SECONDS = 50, 0.01  # the least recording before a worker may give up
 _TIMED_STEPS = 8
 # Once compiled code has printed nothing for this many steps, its output is collected only at this interval.
@@ -38,10 +42,14 @@ _SMALL = frozenset({int, float, bool, str, type(None), Mark})
 _FLAT_ARRAY = b"\0parallel_magics array"
 
 
+class EndOfAttempt(BaseException):
+    """Stops one side of an iteration at the point where the other side has raised an error."""
+
+
 class Raised(NamedTuple):
     """A placeholder for a value whose evaluation raised an error. The error is raised again where the value is used."""
 
-    error: Exception
+    error: BaseException
 
 
 class Copy(NamedTuple):
@@ -86,7 +94,25 @@ def assigned(variables: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := variables.get(name, Mark.UNSET)) is not Mark.UNSET}
 
 
-HELPERS = drain, unwrap, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL  # for `worker_code`, in processes and threads
+def step_cut_short(error: BaseException) -> tuple[Any, ...]:
+    """Return the step whose value a worker was computing when it raised `error`, with a `Raised` for what is missing.
+
+    With it the kernel runs the statement as far as Python would have, for example up to the inside of a
+    `with open(...)`. Return an empty tuple if the statement would have done nothing before the error.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (
+            "_pm_failed" in frame.f_code.co_varnames
+            and (failed := frame.f_locals.get("_pm_failed", [None]))[0] is error
+        ):
+            _, number, reached, count, exports = failed
+            values = [frame.f_locals[f"_pm_part{each}"] for each in range(reached)]
+            return number, *values, *[Raised(EndOfAttempt())] * (count - reached), *exports
+    return ()
+
+
+# For `worker_code`, in processes and threads.
+HELPERS = drain, unwrap, Exception, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL
 
 
 class LoopTask(NamedTuple):
@@ -125,6 +151,13 @@ class LoopTask(NamedTuple):
                 offset += 1 + (len(self.labels[step]) if type(step) is int else 0)
             offset += 1
         return offset
+
+    def steps_in(self, values: list[Any]) -> int:
+        """Return how many steps begin in this first part of an iteration's record."""
+        count = offset = 0
+        while offset < len(values) and (step := values[offset]):
+            count, offset = count + 1, offset + 1 + (len(self.labels[step]) if type(step) is int else 0)
+        return count
 
     def start(self, session: Session) -> "_LoopRunner":
         """Return the object that runs this loop's iterations in a worker's session."""
@@ -180,8 +213,11 @@ class _LoopRunner:
         histories = self._histories.items()
         keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
         record = (self._send, self._close) if exact else (work.values.extend, None)
-        helpers = *HELPERS, self._session.namespace.get, self._settle, files.tell_of, enumerate, len
-        self._arguments = work.running, work.values, *record, work.ends.append, *helpers, *keepers
+        self._arguments = work.running, work.values, *record, work.ends.append, *self._helpers(), *keepers
+
+    def _helpers(self) -> tuple[Any, ...]:
+        """Return those arguments of the loop's function that are the same for every chunk."""
+        return *HELPERS, self._session.namespace.get, self._settle, files.tell_of, enumerate, len
 
     def run(self, items: Sequence[Any], start: int) -> None:
         """Run the iterations of `items`, of which the first has the index `start`."""
@@ -242,6 +278,9 @@ class _LoopRunner:
             names = self._task.temporaries + self._task.handed_over
             left = self._failed[work.running[0]] = assigned(self._session.namespace, names)
             with suppress(Exception):  # the iteration's own error matters more
+                if step := step_cut_short(error):
+                    self._record(step)
+            with suppress(Exception):
                 self._close()
                 left[STEPS] = work.values[work.end_of(len(work.ends or ())) :]
 
@@ -326,12 +365,18 @@ class _LoopRunner:
             self._session.known.pop(id(obj), None)
         self._watch, self._returned, self._bindings = None, [], []
 
-    def answer(self, question: tuple[bool, dict[str, int]] | int, segment: Segment) -> Any:
+    def answer(self, question: tuple[bool, dict[str, int]] | int | Rerun, segment: Segment) -> Any:
         """Answer the kernel's question about the temporaries' last values.
 
         A pair `(fetch, limits)` gives the last item that counts for each temporary. The answer is the values if `fetch`
         is true, and otherwise a `LastValue` for each. A number asks for the temporaries of that failed iteration.
+        A `Rerun` asks for those at one step of an iteration.
         """
+        if isinstance(question, Rerun):
+            # If the items do not run as they did before, the kernel gets no answer.
+            with suppress(BaseException), items_again(self._session, question) as items:
+                return self._pack_values(self._run_again(question, items), segment)
+            return None
         if isinstance(question, int):
             return self._pack_values(self._failed.get(question, {}), segment)
         fetch, limits = question
@@ -340,6 +385,26 @@ class _LoopRunner:
                 {name: self._histories[name].last(limit)[1] for name, limit in limits.items()}, segment
             )
         return {name: self._histories[name].candidate(limit) for name, limit in limits.items()}
+
+    def _run_again(self, rerun: Rerun, items: list[Any]) -> dict[str, Any]:
+        """Run the items without a record, and return the last one's variables and the generators at the given step."""
+        session, running, steps, sent = self._session, [0], list[int](), dict[str, Any]()
+
+        def send(step: tuple[Any, ...]) -> None:
+            if running[0] == rerun.items[-1]:
+                sent.update(zip(self._task.labels[step[0]], step[1:], strict=True))
+                steps.append(step[0])
+                if len(steps) == rerun.steps:
+                    raise EndOfAttempt
+
+        keepers = [do_nothing] * len(self._histories)
+        try:
+            self._function(items, rerun.items.start, running, [], send, None, do_nothing, *self._helpers(), *keepers)
+        except EndOfAttempt:
+            values = {name: session.namespace.get(name, Mark.GONE) for name in rerun.names}
+            values |= {name: Mark.IN_KERNEL for name in values.keys() & sent.keys() if values[name] is sent[name]}
+            return values | {STATES: session.generators.save(rerun.states)}
+        raise LookupError("The iteration has taken another path.")
 
     def _pack_values(self, values: dict[str, Any], segment: Segment) -> tuple[Any, dict[str, str]]:
         """Pickle the values that can be sent, and return them with the reason for each one that cannot."""

@@ -5,7 +5,7 @@ The worker only guesses. It reports each block's start and end states, and the k
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -109,6 +109,15 @@ class SerialGenerators(ItemGenerators):
             self._marks[key] = generator.spare(), generator.mark()
         if self._learns:
             self._recordings[key] = Recording(generator, self._namespace), generator.save()
+
+    def restore(self, states: dict[Key, Any]) -> None:
+        """Put generators in the states that the kernel gives, for a block that runs a second time."""
+        for key, state in states.items():
+            self._generators[key][0].restore(state)
+
+    def save(self, keys: Iterable[Key]) -> dict[Key, Any]:
+        """Return the present states of these generators."""
+        return {key: self._generators[key][0].save() for key in keys}
 
     def note_step(self) -> None:
         """Save the states at the block's first step, to detect later draws, which are wrong if the step draws too."""

@@ -1,0 +1,133 @@
+"""An iteration that raises leaves what plain Python would, whichever of its two sides has raised."""
+
+import functools
+import textwrap
+from unittest import mock
+
+import pytest
+
+import parallel_magics as pm
+from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime.playback import Playback
+from tests.inprocess.test_generated_forms import searching
+from tests.inprocess.test_generated_loops import HEADER, TRIP, in_parallel, no_search_for_patches, outcome  # noqa: F401
+
+FAILS = "cells[7 * (i == 4)] += 1"  # an ordered statement that raises in the kernel, in iteration 4
+
+
+def compare(body, start="", **options):
+    source = f"{start}\n{HEADER}\n{textwrap.indent(body, '    ')}"
+    expected = outcome(functools.partial(exec, source))
+    with mock.patch.object(Playback, "play", autospec=True, side_effect=Playback.play) as play:
+        assert outcome(functools.partial(in_parallel, source, chunk=3, **options)) == expected
+    assert expected.error and play.called
+
+
+@pytest.mark.parametrize("options", [{}, {"timeout": 60}, {"io": 1}], ids=str)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "with open(folder + '/last', 'w') as file: file.write(str(picky(i)))",
+        "groups[i].append(picky(i))",
+        "groups[i] += [slow(i), picky(i)]",
+        "cells[i * 3] += picky(i)",
+        "out.append((b := len(out)) + picky(i))",
+    ],
+)
+def test_a_statement_runs_up_to_the_part_that_raises_in_a_worker(body, options):
+    compare(body, **options)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"a = slow(x)\n{FAILS}\na = slow(a)",
+        f"a = roll()\n{FAILS}\nb = roll()",
+        f"{FAILS}\nx = slow(x)",
+        f"tmp = [slow(x)]\n{FAILS}\ntmp.append(1)",
+        f"a = slow(x)\n{FAILS}\nout.append(a)",
+        f"a = slow(x)\n{FAILS}\na += total",
+        f"for j in range(3):\n    a = slow(j)\n    if j == 1: {FAILS}",
+        f"a = box.bump(1)\nprint(a)\n{FAILS}\na = box.bump(1)",
+        f"a = count_call(x)\nsave(i, a)\n{FAILS}\na = journal(i)",
+        f"rows.append(tmp := [x]); tmp = [slow(x)]; rows.append(tmp)\n{FAILS}\ntmp = []",
+        f"a = slow(x)\n{FAILS}\na = picky(3 * (i == 4))",
+    ],
+)
+def test_what_a_worker_did_after_an_ordered_statement_that_raises_does_not_count(body):
+    compare(body)
+
+
+def test_the_draws_of_later_items_in_the_same_block_do_not_count():
+    compare(
+        "a = roll()\nout.append(slow(a) + cells[7 * (i == 2500)])", "numbers *= 500; boxes = [Box(n) for n in numbers]"
+    )
+
+
+@pytest.mark.parametrize("call", ["note(x)", "roll()", "journal(i)", "box.bump(1)", "loud(x)"])
+def test_a_call_does_not_get_ahead_of_an_earlier_call_in_its_statement(call):
+    compare(f"a = slow(x)\nout.append(loud(picky(len(out))) + {call})", "def loud(v): print(v); return v")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [f"a = slow(x)\n{FAILS}\nb = slow(a)", f"a = slow(os.system('exit 0'))\n{FAILS}\na = slow(a)"],
+    ids=["needless", "unsafe"],
+)
+def test_an_iteration_is_repeated_only_if_that_is_needed_and_safe(body):
+    source = f"import os\n{HEADER}\n{textwrap.indent(body, '    ')}"
+    with mock.patch.object(finals, "Rerun") as rerun:
+        assert outcome(functools.partial(in_parallel, source, chunk=3)).error
+    assert not rerun.called
+
+
+def test_a_file_keeps_the_failed_iterations_first_lines_when_a_later_item_meets_it_there():
+    source = f"{HEADER}\n    journal(i)\n    cells[7 * (i == 0)] += 1"
+    expected = outcome(functools.partial(exec, source))
+    for _ in range(20):  # the workers race
+        assert outcome(functools.partial(in_parallel, source, chunk=None)) == expected
+
+
+@pytest.mark.parametrize("name", ["late", "total"], ids=["local", "global too"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "if k == 4: out.append(slow(k) + len(out) + {0})",
+        "{0} = slow(k); save(k, k); del {0}; out.append(slow({0}) if k == 4 else 0)",
+        "{0} = slow(k); del {0}; out.append(len(out) + {0} if k == 4 else 0)",
+        "out.append(slow(k))\n        try: out.append({0})\n        except UnboundLocalError: out.append(None)",
+    ],
+)
+def test_a_local_with_no_value_raises_as_in_its_function(line, name):
+    source = f"""
+def run():
+    for k in range(7):
+        a = slow(k)
+        {line.format(name)}
+    {name} = 1
+try:
+    run()
+except NameError as error:
+    caught = repr(error)
+"""
+    assert outcome(lambda namespace: searching(source, namespace, 3, 1)) == outcome(functools.partial(exec, source))
+
+
+def test_a_file_that_the_failed_iteration_writes_in_the_kernel_is_not_undone_with_a_later_items():
+    start = "import time\ndef late(i): time.sleep(0.1 * (i == 0)); return picky(3 * (i == 0))"
+    body = "a = total + 1\ntotal = through_file(a)\nout.append(late(i))\nif i == 3: through_file(x)"
+    source = f"{start}\n{HEADER}\n{textwrap.indent(body, '    ')}"
+    assert outcome(functools.partial(in_parallel, source, chunk=3)) == outcome(functools.partial(exec, source))
+
+
+def test_a_second_error_after_a_resume_leaves_the_values_of_the_iteration_before():
+    source = f"{HEADER}\n    trip(i)\n    out.append(picky(i))\n    tmp = [slow(x)]"
+
+    def stop_and_resume(namespace):
+        exec(f"{TRIP}\n_armed = 0", namespace)
+        with pytest.raises(ZeroDivisionError):
+            in_parallel(source, namespace, 1)
+        namespace["_armed"] = None
+        pm.last_job().resume()
+
+    assert outcome(stop_and_resume) == outcome(functools.partial(exec, f"{TRIP}\n_armed = None\n{source}"))
