@@ -53,6 +53,22 @@ def test_a_sweep_that_seeds_each_run_is_shared_and_gets_no_message(notebook, see
     assert "serial" not in told.stderr and not any("serial" in str(each) for each in told.displays)
 
 
+def test_a_seeding_counts_although_it_leaves_the_workers_generator_as_it_was(notebook):
+    setup = f"{SEEDS}def set_seed(): np.random.seed(5)\ndef train(best): return best + np.random.rand()\nset_seed()"
+    cell = (
+        "out, best = [], 0\nfor n in range(8):\n    set_seed()\n    work(n)\n    best = train(best)\n    out += [best]"
+    )
+    compare(notebook, setup, cell, AFTERWARDS)
+
+
+def test_a_seeding_that_the_item_undoes_leaves_the_kernels_generator_alone(notebook):
+    setup = f"""{SEEDS}def train(best): return best + np.random.rand()
+def fixed(n): state = np.random.get_state(); np.random.seed(n); work(n); np.random.set_state(state)"""
+    compare(
+        notebook, setup, "best = 0\nfor n in range(8):\n    fixed(n)\n    best = train(best)\nout = best", AFTERWARDS
+    )
+
+
 def test_a_seeding_stays_with_the_draws_of_an_ordered_statement(notebook):
     setup = f"{SEEDS}def set_seed(n): np.random.seed(n)\ndef train(best): return max(best, np.random.rand())"
     cell = (

@@ -5,6 +5,7 @@ The worker only guesses. It reports each block's start and end states, and the k
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from parallel_magics.worker.tries.patterns import Pattern, Recording
 
 Key = str | int
 _SEEDING = {"numpy.random": ["seed"], "torch": ["manual_seed", "random.manual_seed"]}
+_SAVING = frozenset({"getstate", "get_state", "get_rng_state", "fork_rng"})
 _patches = Patches()
 _on_seeding: Callable[[object], object] = do_nothing
 
@@ -54,6 +56,7 @@ class SerialGenerators(ItemGenerators):
         self._starts: dict[Key, object] = {}  # the state of every generator at the start of the block
         self._at_step: dict[Key, object] | None = None  # the same, at the block's first ordered statement
         self._reseeded: dict[Key, bool] = {}  # the generators that the block seeded; True if before any draw
+        self._may_restore = False  # the code that seeded one also saves states, and so may undo its seeding
         self._recordings: dict[Key, tuple[Recording, object]] = {}
         self._item = 0
         self.has_drawn = False
@@ -74,10 +77,12 @@ class SerialGenerators(ItemGenerators):
         for key, start in self._starts.items():
             if (generator := self._generators[key][0]).source is source:
                 self._reseeded.setdefault(key, generator.state() == start)
+                frames = traceback.walk_stack(sys._getframe())
+                self._may_restore |= not all(_SAVING.isdisjoint(frame.f_code.co_names) for frame, _ in frames)
 
     def begin(self, index: int, attempt: int = 0) -> None:
         """Set up every generator for the block that starts at `index`, and forget the last block's seeding calls."""
-        self._item, self._at_step, self._reseeded = index, None, {}
+        self._item, self._at_step, self._reseeded, self._may_restore = index, None, {}, False
         super().begin(index, attempt)
 
     def _seed_one(self, key: Key, index: int) -> None:
@@ -143,7 +148,8 @@ class SerialGenerators(ItemGenerators):
         state, (spare, mark) = generator.state(), self._marks.get(key, (None, 0))
         on_device = key == "torch" and self._has_drawn_on_device() and not seeds
         self._next[key] = self._item + items
-        if state == start and not on_device and (spare is None or generator.spare() == spare):
+        has_reset = seeds and is_foreseen and not self._may_restore  # the kernel's may be in another state
+        if state == start and not (has_reset or on_device) and (spare is None or generator.spare() == spare):
             return None
         after_step = self._at_step is not None and self._at_step.get(key) != state
         if not (is_foreseen or seeds):
