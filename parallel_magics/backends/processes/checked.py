@@ -134,7 +134,7 @@ class CheckedRun(PoolRun):
     def worker_to_repeat(self) -> Member | None:
         """Return a worker that can run an item a second time, or None if there is none or that may do harm."""
         sound = (each for each in [*self.workers, *self.failed_in.values()] if each not in self._spoilt)
-        return None if self._lasting or self._acted_unseen else next(sound, None)
+        return None if self._lasting or self._acted_unseen or self._was_debugged else next(sound, None)
 
     @property
     def remark(self) -> str:

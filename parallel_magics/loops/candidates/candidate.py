@@ -489,7 +489,10 @@ class CandidateLoop(Inert):
             yield from map(functools.partial(_Stretch, True), values)
         except BaseException as error:
             owner.jobs += job.ledger.position > warm_up.done
-            if isinstance(error, NameError) and (unbound := variables.unbound_local(error)):
+            # Before Python 3.12, a comprehension is a function of its own.
+            is_inline = self.form.shape is Shape.COMPREHENSION and sys.version_info >= (3, 12)
+            may_be_unbound = is_inline or self.form.shape is Shape.LOOP
+            if isinstance(error, NameError) and may_be_unbound and (unbound := variables.unbound_local(error)):
                 raise unbound from None
             raise
         finally:

@@ -75,8 +75,8 @@ class SerialGenerators(ItemGenerators):
     def _note_seeding(self, source: object) -> None:
         """Record that the block is about to seed this generator, and whether it has drawn from it first."""
         for key, start in self._starts.items():
-            if (generator := self._generators[key][0]).source is source:
-                self._reseeded.setdefault(key, generator.state() == start)
+            if (generator := self._generators[key][0]).source is source and key not in self._reseeded:
+                self._reseeded[key] = generator.state() == start
                 frames = traceback.walk_stack(sys._getframe())
                 self._may_restore |= not all(_SAVING.isdisjoint(frame.f_code.co_names) for frame, _ in frames)
 
