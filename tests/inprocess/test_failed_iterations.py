@@ -9,6 +9,7 @@ import pytest
 import parallel_magics as pm
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.playback import Playback
+from parallel_magics.loops.runtime.split import SplitLoop
 from tests.inprocess.test_generated_forms import searching
 from tests.inprocess.test_generated_loops import HEADER, TRIP, in_parallel, no_search_for_patches, outcome  # noqa: F401
 
@@ -56,6 +57,15 @@ def test_a_statement_runs_up_to_the_part_that_raises_in_a_worker(body, options):
 )
 def test_what_a_worker_did_after_an_ordered_statement_that_raises_does_not_count(body):
     compare(body)
+
+
+def test_an_iteration_is_repeated_although_later_items_have_changed_every_workers_data():
+    def wind_up(split, error, real=SplitLoop.wind_up):
+        split.run._spoilt.update(dict.fromkeys(split.run.workers))
+        real(split, error)
+
+    with mock.patch.object(SplitLoop, "wind_up", wind_up):
+        compare(f"a = slow(x)\n{FAILS}\na = slow(a)")
 
 
 def test_the_draws_of_later_items_in_the_same_block_do_not_count():
@@ -121,7 +131,7 @@ def test_a_file_that_the_failed_iteration_writes_in_the_kernel_is_not_undone_wit
 
 
 def test_a_second_error_after_a_resume_leaves_the_values_of_the_iteration_before():
-    source = f"{HEADER}\n    trip(i)\n    out.append(picky(i))\n    tmp = [slow(x)]"
+    source = f"{HEADER}\n    trip(i)\n    out.append(picky(i))\n    tmp = [slow(x)]\n    import math as maths"
 
     def stop_and_resume(namespace):
         exec(f"{TRIP}\n_armed = 0", namespace)

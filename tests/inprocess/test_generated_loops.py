@@ -82,7 +82,19 @@ HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
 # An iteration that had finished before a resume, or is taken from a store, cannot be run again. If one of its ordered
 # statements raises, these may differ, as docs/differences.md says. After any other error, everything is compared.
-RUN_AHEAD = {"hidden_dice", "a", "b", "j", "x", "tmp", "view", "place", "part", *(f"left{n}" for n in range(9))}
+RUN_AHEAD = {
+    "hidden_dice",
+    "a",
+    "b",
+    "j",
+    "x",
+    "tmp",
+    "view",
+    "place",
+    "part",
+    "maths",
+    *(f"left{n}" for n in range(9)),
+}
 
 ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
 ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]

@@ -132,9 +132,13 @@ class CheckedRun(PoolRun):
         return bool(self._lasting or self._acted_unseen or self._has_waited)
 
     def worker_to_repeat(self) -> Member | None:
-        """Return a worker that can run an item a second time, or None if there is none or that may do harm."""
-        sound = (each for each in [*self.workers, *self.failed_in.values()] if each not in self._spoilt)
-        return None if self._lasting or self._acted_unseen or self._was_debugged else next(sound, None)
+        """Return a worker that can run an item a second time, or None if there is none or that may do harm.
+
+        One whose shared data a later item has changed is chosen only if there is no other.
+        """
+        if self._lasting or self._acted_unseen or self._was_debugged:
+            return None
+        return min([*self.workers, *self.failed_in.values()], key=self._spoilt.__contains__, default=None)
 
     @property
     def remark(self) -> str:

@@ -7,6 +7,7 @@ Keeping every value would keep every image and open file alive.
 import enum
 from collections import deque
 from operator import itemgetter
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.transfer.kinds import all_flat
@@ -36,6 +37,13 @@ def _is_small(value: object) -> bool:
     return type(value) in (Mark, bool, int, float, type(None)) or (type(value) is str and len(value) < 1000)
 
 
+def _is_cheap_to_keep(value: Any) -> bool:
+    """Return whether the value is small, a short list or tuple of small values, or a module."""
+    if type(value) in (list, tuple):
+        return len(value) < 20 and all(map(_is_small, value))
+    return _is_small(value) or type(value) is ModuleType
+
+
 def is_brief(value: Any) -> bool:
     """Return whether a temporary's value is small enough for a store to keep it with each iteration."""
     if isinstance(value, str | bytes | tuple):
@@ -57,8 +65,7 @@ class History:
         """Record that items `start` to `stop` have run, and keep their last value if it is small or the latest."""
         if self.recent and start <= (entry := self.recent[-1])[0] < stop:
             self._blocks.append((start, entry[0]))
-            value = entry[1]
-            if _is_small(value) or (type(value) in (list, tuple) and len(value) < 20 and all(map(_is_small, value))):
+            if _is_cheap_to_keep(entry[1]):
                 self._small.append(entry)
             if entry[0] > self._latest[0]:
                 self._latest = entry
