@@ -69,6 +69,12 @@ def fixed(n): state = np.random.get_state(); np.random.seed(n); work(n); np.rand
     )
 
 
+def test_the_same_seeding_before_and_after_an_ordered_draw_counts_both_times(notebook):
+    setup = f"{SEEDS}def reset(n): np.random.seed(n); work(n)\ndef train(best): return best + np.random.rand()"
+    cell = "out = 0\nfor n in range(8):\n    reset(n)\n    out = train(out)\n    reset(n)"
+    compare(notebook, setup, cell, AFTERWARDS)
+
+
 def test_a_seeding_stays_with_the_draws_of_an_ordered_statement(notebook):
     setup = f"{SEEDS}def set_seed(n): np.random.seed(n)\ndef train(best): return max(best, np.random.rand())"
     cell = (

@@ -75,7 +75,11 @@ class SerialGenerators(ItemGenerators):
     def _note_seeding(self, source: object) -> None:
         """Record that the block is about to seed this generator, and whether it has drawn from it first."""
         for key, start in self._starts.items():
-            if (generator := self._generators[key][0]).source is source and key not in self._reseeded:
+            if (generator := self._generators[key][0]).source is not source:
+                continue
+            if self._at_step:  # this counts as a use after the step, even if it leads to the same state
+                self._at_step[key] = None
+            if key not in self._reseeded:
                 self._reseeded[key] = generator.state() == start
                 frames = traceback.walk_stack(sys._getframe())
                 self._may_restore |= not all(_SAVING.isdisjoint(frame.f_code.co_names) for frame, _ in frames)
