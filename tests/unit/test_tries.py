@@ -34,7 +34,8 @@ def test_to_skip_words_is_the_same_as_to_draw_them(name, words):
 
 
 @pytest.mark.parametrize("item", ["dice.random()", "dice.normal(size=3), dice.integers(5)", "dice.shuffle([1, 2, 3])"])
-def test_what_one_item_has_drawn_tells_where_the_tenth_begins(item):
+def test_what_one_item_has_drawn_tells_where_the_tenth_begins(item, monkeypatch):
+    monkeypatch.delitem(sys.modules, "numba", raising=False)  # with it, no call is recorded
     variables, plain = {"dice": (source := np.random.default_rng(2))}, {"dice": np.random.default_rng(2)}
     generator = rng.adapt(source)
     start, recording = generator.save(), Recording(generator, variables)
