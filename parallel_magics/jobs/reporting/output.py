@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from parallel_magics.errors import ParallelWarning
 from parallel_magics.transfer.origin import module_dict
 from parallel_magics.worker.messages import LATER, OutputEvent
 from parallel_magics.worker.output import displays
@@ -130,7 +131,8 @@ class Output:
             warnings.showwarning(text, category, filename, lineno)
         elif (text, category, filename, lineno) not in self._warned:  # once in total, not once per worker
             self._warned.add((text, category, filename, lineno))
-            _warn_once(text, category, filename, lineno)
+            show = warnings.showwarning if issubclass(category, ParallelWarning) else _warn_once
+            show(text, category, filename, lineno)
 
 
 def _warn_once(text: str, category: type[Warning], filename: str, lineno: int) -> None:
