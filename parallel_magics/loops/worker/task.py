@@ -392,6 +392,8 @@ class _LoopRunner:
 
         def send(step: tuple[Any, ...]) -> None:
             if running[0] == rerun.items[-1]:
+                for name in [name for name, value in sent.items() if type(value) in _SMALL]:
+                    del sent[name]  # the worker may assign the same number again, after a step has changed it
                 sent.update(zip(self._task.labels[step[0]], step[1:], strict=True))
                 steps.append(step[0])
                 if len(steps) == rerun.steps:
