@@ -141,3 +141,11 @@ def test_a_second_error_after_a_resume_leaves_the_values_of_the_iteration_before
         pm.last_job().resume()
 
     assert outcome(stop_and_resume) == outcome(functools.partial(exec, f"{TRIP}\n_armed = None\n{source}"))
+
+
+def test_an_object_from_the_prologue_keeps_the_change_that_the_failed_iteration_made():
+    compare(
+        "for j in range(x % 3):\n    tmp = [constants[i % 3]]; out.extend(tmp); grow(tmp)\n"
+        "rows.append(box.log); box.bump(slow(len(tmp)))\nout.append(picky(total + i))\ntmp = [x]",
+        timeout=60,
+    )

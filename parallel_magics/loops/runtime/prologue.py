@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -33,6 +33,18 @@ def _is_small_array(value: Any) -> bool:
     """Return whether a value can be sent with an item as `flattened` bytes, which nobody need watch for changes."""
     is_own = type(value) in loaded("numpy", "ndarray") and value.flags.owndata and value.flags.c_contiguous
     return bool(is_own and value.dtype.kind in "biufc" and 0 < value.nbytes <= 1 << 16)
+
+
+def _counterparts(again: Iterable[Any], first: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    """Yield the id of each object that a replay has made, with the one that was sent in its place.
+
+    The values of an inner loop are a list of tuples.
+    """
+    for new, old in zip(again, first, strict=False):
+        if type(new) is type(old) and type(new) not in ATOMS:
+            yield id(new), old
+            if type(new) is tuple or (type(new) is list and all(type(each) is tuple for each in new)):
+                yield from _counterparts(new, old)
 
 
 class Checkpoint:
@@ -204,16 +216,23 @@ class Prologue:
         start = self._checkpoint()
         if owed and line:
             self._scope.update(dict.fromkeys(self._temporaries, _UNSET))
-            self._replay(owed[0], line)
+            # The iteration may have changed the objects that were first sent, so those replace the replay's new ones.
+            sent = dict(_counterparts(self._replay(owed[0], line), owed[0].values))
+            for name in self._temporaries | self._prologue.variables:
+                self._scope[name] = sent.get(id(self._scope[name]), self._scope[name])
             self._namespace.update({n: self._scope[n] for n in self._temporaries if self._scope[n] is not _UNSET})
         self._namespace.update({name: self._scope[name] for name in self._prologue.variables})
         self._passes.clear()
         self._checkpoints.clear()
         return start, self._checkpoint()
 
-    def _replay(self, made: _Pass, until: float) -> None:
-        """Run the prologue again for an item, up to line `until`, with the results that its reads gave before."""
-        self._function(made.item, until, _UNSET, lambda value, *_: value, ReplayBuffer(made.reads).read)
+    def _replay(self, made: _Pass, until: float) -> tuple[Any, ...]:
+        """Run the prologue again for an item, up to line `until`, with the results that its reads gave before.
+
+        Return the values that it would send, with None for each that would be a copy.
+        """
+        read = ReplayBuffer(made.reads).read
+        return tuple(self._function(made.item, until, _UNSET, lambda it, depth, _: None if depth else it, read)[0])
 
     def _take_fits(self) -> None:
         """Copy into each refitted estimator the fit of the copy that came back from a worker."""
