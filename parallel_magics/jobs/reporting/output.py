@@ -1,5 +1,6 @@
 """Shows the workers' output in the cell that started them, in the order of the items."""
 
+import functools
 import logging
 import math
 import sys
@@ -137,13 +138,19 @@ class Output:
 
 def _warn_once(text: str, category: type[Warning], filename: str, lineno: int) -> None:
     """Show a warning unless its module's registry has it, as it does if the kernel has run an item that gave it too."""
-    modules = map(module_dict, list(sys.modules.values()))
-    home = next((each for each in modules if each.get("__file__") == filename), module_dict(sys.modules["__main__"]))
+    home = module_dict(sys.modules.get(_module_name(filename)))
     registry = home.setdefault("__warningregistry__", {})
     with suppress(Exception):
         warnings.warn_explicit(text, category, filename, lineno, home.get("__name__"), registry)
     if (text, category, lineno) not in registry:  # the item has had other filters than the kernel
         warnings.showwarning(text, category, filename, lineno)
+
+
+@functools.lru_cache(maxsize=256)
+def _module_name(filename: str) -> str:
+    """Return the name of the module that has this file, or `__main__` if it is a cell's or is not imported."""
+    modules = list(sys.modules.items())
+    return next((name for name, each in modules if module_dict(each).get("__file__") == filename), "__main__")
 
 
 def _flush(stream: Any) -> None:
