@@ -30,7 +30,8 @@ from parallel_magics.transfer.adapters.self_tests import self_test
 from parallel_magics.transfer.recipes import Refused
 
 _abc: Any = abc
-_filters_mutated = vars(warnings)["_filters_mutated"]
+# The functions by which `warnings` notes a change of its filters. Python 3.14 has added a second.
+_NOTE_CHANGES = {name: each for name, each in vars(warnings).items() if name.startswith("_filters_mutated")}
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _HEADER = object.__basicsize__  # an object's own fields come after so many bytes
 _RECURSION_REMAINING = 3 * _WORD + 2 * ctypes.sizeof(ctypes.c_int)  # its offset in a thread's state, in Python 3.11
@@ -99,7 +100,7 @@ def enum_mixin(cls: Any) -> Any:
 
 def warning_filters_changed() -> None:
     """Tell `warnings` that its filter list was edited directly, so that it drops its cached decisions."""
-    _filters_mutated()
+    _NOTE_CHANGES["_filters_mutated"]()
 
 
 @contextlib.contextmanager
@@ -108,12 +109,12 @@ def ignoring_warnings() -> Iterator[None]:
 
     A plain `catch_warnings` makes Python forget which warnings it has shown, so that the user's would appear again.
     """
-    vars(warnings)["_filters_mutated"] = do_nothing
+    vars(warnings).update(dict.fromkeys(_NOTE_CHANGES, do_nothing))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        vars(warnings)["_filters_mutated"] = _filters_mutated
+        vars(warnings).update(_NOTE_CHANGES)
 
 
 def _store_locals(frame: FrameType) -> None:
