@@ -149,3 +149,14 @@ def test_an_object_from_the_prologue_keeps_the_change_that_the_failed_iteration_
         "rows.append(box.log); box.bump(slow(len(tmp)))\nout.append(picky(total + i))\ntmp = [x]",
         timeout=60,
     )
+
+
+def test_a_function_that_a_worker_would_define_may_change_shared_data_in_the_kernel():
+    source = f"""{HEADER}
+    a = x
+    out.append(picky(3 * (i == 2) + 4 * len(out)) + note(roll()))
+    def local(k): return k + box.bump(1)
+    a = local(i)
+    def local(k): return k + scaled(i)
+    a = local(i)"""
+    assert outcome(functools.partial(in_parallel, source, chunk=None)) == outcome(functools.partial(exec, source))

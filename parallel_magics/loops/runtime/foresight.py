@@ -18,7 +18,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
 from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage
+from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage, walk_scope
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.plan import Plan
@@ -95,7 +95,9 @@ def changed_by_steps(plan: Plan, facts: Facts) -> set[str]:
     """
     changed = set[str]()
     # All the kernel's variables are searched, so that calls through local functions are found too.
-    names = [ast.Name(name, ast.Load()) for name in plan.kernel_uses] if plan.cost else []
+    names = (
+        [ast.Name(name, ast.Load()) for name in plan.kernel_uses | _used_by_sent_functions(plan)] if plan.cost else []
+    )
     for function in facts.called_by([*names, *(step.kernel for step in plan.steps if step.cost)]).functions:
         if function.__globals__ is facts.namespace:
             used = names_in(code_of(function))
@@ -104,6 +106,13 @@ def changed_by_steps(plan: Plan, facts: Facts) -> set[str]:
         return changed
     read = usage(*plan.workers_side()).reads.union(*(names_in(code_of(each)).read for each in _helpers(plan, facts)))
     return changed & read - plan.private - plan.carried.keys()
+
+
+def _used_by_sent_functions(plan: Plan) -> set[str]:
+    """Return the variables of the functions that an iteration defines in a worker, and that its steps use."""
+    needed = set[str]().union(*(usage(step.kernel).reads for step in plan.steps))
+    found = (usage(each) for each in walk_scope(*plan.body) if isinstance(each, ast.FunctionDef | ast.Assign))
+    return set[str]().union(*(each.later for each in found if each.binds & needed))
 
 
 def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[Part]:
