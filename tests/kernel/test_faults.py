@@ -56,6 +56,7 @@ def test_a_fault_deep_in_a_fast_chunk_costs_its_item_alone(kernel, fault, error,
         assert pm.last_job().failures == [failure] and len(pm.last_job().results) == 8999
     """).stderr
     assert "1 of 9,000 items failed" in listed and "item 7777" in listed
+    kernel.run("pm.map(abs, [1, 2], workers=2)")  # a worker is replaced only when there is work for it
     kernel.run("assert sum(row['state'] != 'dead' for row in pm.snapshot()['workers']) == 3")
 
 
