@@ -137,8 +137,7 @@ class KernelRun(Run):
             values.append(None)
             self.stop(start + len(values), None)
         except Exception as error:
-            if self.is_cancel(error):
-                raise self.aborted or error from None
+            self.raise_if_cancel(error)
             index = start + len(values)
             hide_our_frames(error)
             add_note(error, f"Raised by {describe_item(index, packet.item(index))}.")

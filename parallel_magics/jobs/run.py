@@ -268,8 +268,13 @@ class Run(abc.ABC):
         self._aborted = error
 
     def is_cancel(self, error: BaseException) -> bool:
-        """Return whether an item's error is no failure, but comes from a job inside it that was cancelled with this."""
+        """Return whether an item has raised only because Cancel stopped both this run and a job inside the item."""
         return self._aborted is not None and isinstance(error, ParallelError)
+
+    def raise_if_cancel(self, error: BaseException) -> None:
+        """Replace an inner job's cancel with this run's own, whose message says how to resume."""
+        if self.is_cancel(error):
+            raise self.aborted or error from None
 
     def next_range(self) -> ResultRange | None:
         """Wait for the next finished items, which the consumer must pass to `consume`. Return None after the last.

@@ -2,7 +2,7 @@
 
 Some code, such as a loop of NumPy's random draws, releases the GIL for a moment every few microseconds. A thread that
 waits for the GIL is woken at each release, nearly always too late to get it, and the user's code pays a system call
-each time. A few threads that wake some times a second can thus slow such a loop by a fifth.
+each time. A few threads that wake several times a second can thus slow such a loop by a fifth.
 """
 
 from collections.abc import Callable

@@ -137,7 +137,7 @@ class Output:
 
 
 def _warn_once(text: str, category: type[Warning], filename: str, lineno: int) -> None:
-    """Show a warning unless its module's registry has it, as it does if the kernel has run an item that gave it too."""
+    """Show a worker's warning, unless Python has already shown it for an item that ran in the kernel."""
     home = module_dict(sys.modules.get(_module_name(filename)))
     registry = home.setdefault("__warningregistry__", {})
     with suppress(Exception):

@@ -394,8 +394,12 @@ class CandidateLoop(Inert):
                 yield _Stretch(False, items)
                 return
             count, started = warm_up.next_stretch(left), time.perf_counter()
-            is_first = not (warm_up.done or warm_up.each or bounds)
-            early = self._head_start(iterator, iterable, frame, function, warm_up) if is_first else nullcontext()
+            is_untimed = not (warm_up.done or warm_up.each)
+            early = (
+                self._head_start(iterator, iterable, frame, function, warm_up)
+                if is_untimed and not bounds
+                else nullcontext()
+            )
             with early as head_start:
                 yield _Stretch(False, itertools.chain((first,), itertools.islice(items, count - 1)))
                 self.note(warm_up, min(count, left or count), seconds := time.perf_counter() - started)

@@ -4,13 +4,12 @@ Each declares the loop's variables global, as they are in a cell, so that notebo
 """
 
 import ast
-import copy
 import functools
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any
 
-from parallel_magics.loops.analysis.copying import called, copied, rewritten
+from parallel_magics.loops.analysis.copying import altered, called, copied, rewritten
 from parallel_magics.loops.analysis.usage import jumps, target_names, usage
 from parallel_magics.loops.planning import awaits
 from parallel_magics.loops.planning.comprehensions import are_elements, inlined
@@ -192,9 +191,8 @@ def with_unwrapping(step: Step) -> Step:
     def unwrapped(node: ast.AST) -> ast.expr | None:
         return called("_pm_unwrap", node) if isinstance(node, ast.Name) and node.id in names else None
 
-    made = copy.copy(step)
-    [made.kernel] = rewritten([step.kernel], unwrapped)
-    return made
+    [kernel] = rewritten([step.kernel], unwrapped)
+    return altered(step, kernel=kernel)
 
 
 def _choice(branches: list[list[ast.stmt]], first: int, at: ast.AST) -> list[ast.stmt]:

@@ -115,9 +115,8 @@ class Cutter:
         found = usage(node)
         if found.binds or not self._rebound.isdisjoint(found.reads) or not self.worker_can_evaluate(node):
             return False
-        if self._has_called and has_visible_effects(
-            node, self.effects.facts
-        ):  # the kernel's call may raise, or print first
+        # An earlier call in the kernel may raise, or must print first.
+        if self._has_called and has_visible_effects(node, self.effects.facts):
             return False
         if found.reads.isdisjoint(self.changeable):
             return True

@@ -168,8 +168,7 @@ class PlainLoop(KernelRun):
         except BaseException as error:
             if self._stretch:
                 self._blame(error)
-            if self.is_cancel(error):
-                raise self.aborted or error from None
+            self.raise_if_cancel(error)
             if not (isinstance(error, Exception) and self.failure):
                 raise
 

@@ -116,8 +116,7 @@ class Playback:
             if not (failed and self._is_failure(error)):
                 if failed:
                     run.ledger.reopen(failed)
-                if run.is_cancel(error):
-                    raise run.aborted or error from None
+                run.raise_if_cancel(error)
                 raise
             assert failed.packet is not None
             run.ledger.failures[failed.start] = failure = Failure(
