@@ -224,3 +224,30 @@ def test_threads_that_reach_a_file_in_reverse_order_each_read_their_own(notebook
     """
     for _ in range(3):
         compare(notebook, setup, "out = [step(n) for n in range(3)]", "out", "--io 3")
+
+
+@pytest.mark.parametrize(
+    ("ordered", "later"),
+    [
+        ('Path(f"{i}.txt").write_text(str(total))', 'with open(f"{i % 9}.txt", "a") as file: file.write("!")'),
+        ('Path(f"{i}.txt").write_text(str(total))', "replace(i)"),
+        ('Path(f"{i}.txt").write_text(str(total))', "seen.append(contents(i))"),
+        ('seen.append(Path(f"{i + 0 * total}.txt").read_text())', "replace(i)"),
+        ('with open(f"{i + 0 * total}.txt") as file: seen.append(file.read())', "replace(i)"),
+    ],
+)
+def test_a_worker_does_not_overtake_the_kernel_at_a_file_within_one_iteration(notebook, ordered, later):
+    setup = """
+        from pathlib import Path
+        for i in range(6): Path(f"{i}.txt").write_text("old")
+        def replace(n): Path(str(n) + ".t" + "xt").write_text("new")
+        def contents(n): return Path(str(n) + ".t" + "xt").read_text()
+    """
+    cell = f"total, seen = 0, []\nfor i in range(6):\n    total += work(i)\n    {ordered}\n    {later}"
+    compare(notebook, setup, cell, "seen")
+
+
+def test_a_worker_may_use_other_files_after_an_ordered_write(notebook):
+    body = 'total += 1 + len(seen); Path(f"sum{i}.txt").write_text(str(total)); seen.append(0)\n'
+    cell = f'total, seen = 0, []\nfor i in range(6):\n    {body}    Path(f"{{i}}.out").write_text(str(work(i)))'
+    assert compare(notebook, "from pathlib import Path", cell, "total") == 0

@@ -1,6 +1,8 @@
 """Finds file conflicts: two items that have used the same path, where at least one has written to it."""
 
 import os
+import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from parallel_magics.worker.accesses import Use
@@ -21,6 +23,25 @@ class FileConflict(NamedTuple):
     def name(self) -> str:
         """The path as a message shows it."""
         return name_of(self.path)
+
+
+class KernelFiles(NamedTuple):
+    """Regular expressions for the paths that a loop's ordered statements may write, and for those that they may read.
+
+    A worker runs its whole part of an iteration first. So it must not use such a path after an ordered statement.
+    """
+
+    written: Sequence[str] = ()
+    read: Sequence[str] = ()
+
+    def may_conflict_with(self, path: str, use: Use) -> bool:
+        """Return whether it may matter that a worker's use of a path comes before the kernel's statements."""
+        if use is Use.LIST:
+            return bool(self.written)
+        return any(re.search(each, path) for each in (*self.written, *(self.read if use >= Use.REPLACE else ())))
+
+
+ANY_FILES = KernelFiles(written=[""])
 
 
 def name_of(path: str) -> str:

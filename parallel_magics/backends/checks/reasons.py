@@ -13,7 +13,7 @@ SLOW_COPIES = Setback("its items and results take longer to copy than to run", i
 ONE_CPU = Setback("there is only one CPU", is_about_speed=True)
 ITEM_FAILED = Setback("an item failed in a worker")
 FILES_ON_BOTH_SIDES = Setback(
-    "its iterations use files both in a worker and, before that, in a call that must run in the kernel"
+    "its iterations use files both in a worker and, before that, in a statement that must run in the kernel"
 )
 MOST_CONFLICTS_TOLD = 3  # the most paths for which one run gives the `out_of_turn` warning
 _OWN_PATHS = "A path for each item would be faster."

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Protocol
 
 from parallel_magics.backends.checks import reasons
-from parallel_magics.backends.checks.conflicts import FileConflict, FileConflicts, name_of
+from parallel_magics.backends.checks.conflicts import FileConflict, FileConflicts, KernelFiles, name_of
 from parallel_magics.backends.checks.draws import DrawChain, KernelDraws
 from parallel_magics.backends.checks.edits import Originals
 from parallel_magics.backends.checks.files import ChangedFiles
@@ -42,7 +42,7 @@ class CheckSettings:
     may_record: Callable[[str, list[Part]], bool]  # whether nothing but the items uses these parts of a variable
     repeats_failures: bool = False  # the kernel reruns a failed item, and so raises what plain Python would
     draws: KernelDraws | None = None  # None if the items get random numbers of their own
-    kernel_uses_files: bool = False  # calls in the ordered statements may use files
+    kernel_files: KernelFiles | None = None  # the files that ordered statements may use before a worker's code does
     may_pack_in_bulk: bool = False  # quick items may be packed together; changing one then costs a run
     longest_block: int = 1  # quick items may share a block, if no random numbers depend on where blocks begin
     repeats: Repeat | None = None  # asks a worker to run one item twice, to reveal hidden random draws
@@ -139,7 +139,7 @@ class Traces:
                     self._on_conflict(FileConflict(path, event.item, later, False))
                 if use < Use.REPLACE or not self._is_local:  # a local write is in the undo log instead
                     self._note_use(event.item, path, use, host)
-                if not (self._settings.is_early or (event.offset and self._settings.kernel_uses_files)):
+                if not (self._settings.is_early or self._is_too_early(event.offset, path, use)):
                     continue
             elif not (self._run.delivery.kind is Kind.LOOP or self.needs_order):
                 if event.kind == Trace.SETS_VARIABLE and not self._run.lasting_action:
@@ -151,6 +151,11 @@ class Traces:
             self._waiting.setdefault(event.item, []).append(event)
         self._read_log()
         return [each for each in events if each.kind not in TRACES]
+
+    def _is_too_early(self, offset: int, path: str, use: Use) -> bool:
+        """Return whether a worker has used a path that an earlier, ordered statement of its iteration may use too."""
+        files = self._settings.kernel_files
+        return bool(offset and files and files.may_conflict_with(path, use))
 
     def forget(self, items: range) -> None:
         """Drop the traces of items that are about to be retried."""
@@ -273,7 +278,7 @@ class Traces:
                 if os.environ.get(content[0]) != content[1] and "os.environ" not in lessons.refused:
                     stale = stale or "os.environ"
             elif kind == Trace.PATH and not self._settings.must_use_workers:
-                if offset and self._settings.kernel_uses_files:
+                if self._is_too_early(offset, *content[:2]):
                     return reasons.FILES_ON_BOTH_SIDES
                 if content[1] < Use.REPLACE and accesses.stamp(*content[:2]) != content[2]:
                     return reasons.for_path(name_of(content[0]))

@@ -10,12 +10,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 
+from parallel_magics.backends.checks.conflicts import KernelFiles
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import called, rewritten, substituted
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.slots import Access, given_names
+from parallel_magics.loops.analysis.traces import READING_WORDS
 from parallel_magics.loops.analysis.usage import (
     Index,
     bound_by,
@@ -35,6 +37,7 @@ _GAP = "\0"  # marks a part of a path that is known only at run time
 _LONGEST = 4096
 _MOST_FORMS = 16
 _PATH_KEYWORDS = ("file", "filename", "fname", "fp", "f", "name", "path", "path_or_buf")
+_OF_A_PATH = ("open", "read_text", "read_bytes")  # the methods with which a `Path` is read
 _WRITES = Effect.WRITES_PATH | Effect.WRITES_RECEIVER | Effect.OPENS
 _TARGETS = (ast.Name, ast.Tuple, ast.List, ast.Starred)
 # The syntax, apart from calls, that an expression may contain if it only builds a path.
@@ -60,7 +63,7 @@ class Files:
         self._in_kernel = in_kernel
         self._overwritten = math.inf  # the first line that replaces what a shared file holds
         self._paths = paths = self._written(index.calls)
-        if not paths:
+        if not (paths or self._read(index.calls)):
             return
         self._targets = set(target_names(loop.target)) | set(given_names(loop.body))
         for node in index.nodes:
@@ -121,6 +124,31 @@ class Files:
                 given = [keywords[each] for each in _PATH_KEYWORDS if each in keywords]
                 found += (arguments[Effect.WRITES_SECOND in effects :] or given)[:1]
         return found
+
+    def _read(self, made: Iterable[ast.Call]) -> list[ast.expr]:
+        """Return the expressions for the paths that these calls may read."""
+        found: list[ast.expr] = []
+        for call in made:
+            name, index = callee(call), self._effects.index
+            if Effect.OPENS in self._effects.of(call) or name.startswith(READING_WORDS):
+                owner = getattr(call.func, "value", None)
+                is_method = owner and not isinstance(self._effects.values_of(owner)[0], ModuleType)
+                given = [*call.args, *(each.value for each in call.keywords if each.arg in _PATH_KEYWORDS)]
+                for path in [owner] if owner and is_method and name in _OF_A_PATH else given[:1]:
+                    binders = index.binders.get(getattr(path, "id", ""), ())
+                    found += [] if any(index.is_inside(each, ast.withitem) for each in binders) else [path]
+        return found
+
+    def of_kernel(self, statements: list[ast.stmt]) -> KernelFiles:
+        """Return what the names may be of the files that these ordered statements write and read directly."""
+        made = calls_in(*statements)
+        return KernelFiles(self._patterns(self._written(made)), self._patterns(self._read(made)))
+
+    def _patterns(self, paths: list[ast.expr]) -> list[str]:
+        """Return a regular expression for the end of each path, which allows for a suffix such as `np.save` adds."""
+        texts = [self._text(path) for path in paths if self._is_path(path)]
+        names = {re.split(r"[/\\]", text)[-1] for text in texts if text != os.devnull}
+        return [".*".join(map(re.escape, name.split(_GAP))) + r"(\.\w+)?$" for name in sorted(names)]
 
     def _is_path(self, node: ast.expr) -> bool:
         """Return whether an argument is a path, and not a file object or a buffer, which the same calls often take."""

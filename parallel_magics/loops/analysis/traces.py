@@ -10,6 +10,7 @@ from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.names import Names, names_in
 from parallel_magics.transfer.origin import code_of
 
+READING_WORDS = ("read_", "load", "imread")  # how the names of functions that read a file begin
 _WRITING_MODES = frozenset({"w", "w+", "wb", "wb+", "w+b", "wt", "r+", "rb+", "r+b", "a", "a+", "ab", "at", "x", "xb"})
 
 
@@ -41,7 +42,7 @@ def uses_files(names: Names) -> bool:
     If a loop's ordered statements call such a function, their use of files is checked against that of the workers.
     """
     on_files = Effect.OPENS | Effect.WRITES_PATH | Effect.WRITES_RECEIVER
-    return any(calls.of_name(word) & on_files or word.startswith(("read_", "load")) for word in names.mentioned)
+    return any(calls.of_name(word) & on_files or word.startswith(READING_WORDS) for word in names.mentioned)
 
 
 def has_visible_effects(node: ast.expr, facts: Facts) -> bool:

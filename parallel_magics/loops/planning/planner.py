@@ -72,7 +72,16 @@ class Planner:
             self._learn(splitter)
             self._order_clocks(plan)
             if known == self._learnt():
+                plan.kernel_files = self._files.of_kernel(self._followed_by_calls(plan))
                 return plan
+
+    def _followed_by_calls(self, plan: Plan) -> list[ast.stmt]:
+        """Return the ordered statements after which a worker may still make a call that uses a file."""
+        made = [call for call in calls_in(*plan.workers_side()) if not self._effects.is_known_call(call)]
+        last = max((call.lineno for call in made), default=0)
+        loops = [each for each in walk_scope(*plan.body) if isinstance(each, ast.For | ast.While)]
+        last = max([last, *(each.end_lineno or 0 for each in loops if each.lineno <= last)])
+        return self._facts.with_functions([step.original for step in plan.steps if step.lineno <= last])
 
     def candidates(self, plan: Plan) -> PrologueChoices | None:
         """Return what may go into a prologue, given the plan without one, or None if a prologue would gain nothing."""
