@@ -118,3 +118,22 @@ def test_code_that_makes_hashes_does_not_make_a_generator_seeded(notebook, monke
     notebook.run(f"{setup}\ndef step(n): return rng.random(rng.integers(1, 9)).sum(), time.sleep(0.01), os.getpid()")
     notebook.parallel(LOOP)
     notebook.run(f"assert (out[-1][2] == os.getpid()) is {is_seeded} and len({{each[0] for each in out}}) == 40")
+
+
+@pytest.mark.parametrize(
+    ("made", "call"),
+    [
+        ("def f(k): return k + roll()", "f(out)"),
+        ("f = lambda k: k + roll()", "f(out)"),
+        ("f = maker(n)", "f(out)"),
+        ("die = Die()", "die.add(out)"),
+    ],
+)
+def test_an_ordered_call_draws_in_turn_through_a_function_that_the_loop_makes(notebook, made, call):
+    setup = f"""{SEEDS}def roll(): return random.random()
+def maker(n): return lambda k: k + n * roll()
+def again(n): random.seed(n); return work(n) + roll()
+class Die:
+    def add(self, k): return k + roll()"""
+    cell = f"out = 0\nfor n in range(8):\n    {made}\n    out = {call}\n    last = again(n)"
+    compare(notebook, setup, cell, AFTERWARDS)

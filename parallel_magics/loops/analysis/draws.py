@@ -43,7 +43,7 @@ def may_draw(nodes: list[Any], facts: Facts) -> bool:
     If so, the loop prepares from its first run to give each item the numbers that it would get in plain Python. This is
     a guess, so no run relies on a False answer for correctness.
     """
-    code, names = facts.called_by(nodes), usage(*nodes).reads
+    code, names = facts.called_by(nodes), usage(*facts.with_functions(nodes)).reads
     values = [*map(facts.value, names), *(home.get(word) for _, home in code.scopes for word in code.words)]
     return is_likely_in(code.words | names, values)
 

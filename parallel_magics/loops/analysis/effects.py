@@ -347,7 +347,7 @@ class Effects:
         receivers = self._receivers(call.func)
         if any(each is math for each in receivers):
             return True
-        is_data = all(calls.is_data(obj) and not is_users(type(obj)) for obj in receivers)
+        is_data = all(map(calls.is_data, receivers)) and not self._may_be_users_method(call.func)
         return is_data and all(Effect.PURE in each for each in self._of_each(call))
 
     @remembered
@@ -355,8 +355,18 @@ class Effects:
         """Return whether the call's changes are all known, so that `writes` lists every one."""
         if self.is_pure_call(call) or not isinstance(call.func, ast.Attribute):
             return self.is_pure_call(call)
-        hides_more = any(is_users(type(obj)) or is_estimator(obj) for obj in self._receivers(call.func))
+        hides_more = self._may_be_users_method(call.func) or any(map(is_estimator, self._receivers(call.func)))
         return not hides_more and all(Effect.CHANGES_RECEIVER in each for each in self._of_each(call))
+
+    def _may_be_users_method(self, method: ast.Attribute) -> bool:
+        """Return whether a method may be the user's own, so that its name says nothing of what it does.
+
+        For an object that the loop makes, any class of the user's that the loop reaches is considered.
+        """
+        receivers = self._receivers(method)
+        reached = self.facts.callees.functions if any(each is UNKNOWN for each in receivers) else ()
+        is_reached = any(each.__qualname__.endswith(f".{method.attr}") for each in reached)
+        return is_reached or any(is_users(type(each)) for each in receivers)
 
     def may_use_exception(self, statement: ast.stmt) -> bool:
         """Return whether the statement may need the exception that is being handled, which only its process has."""

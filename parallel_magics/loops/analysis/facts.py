@@ -11,7 +11,7 @@ from types import BuiltinMethodType, CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import CannotSend
-from parallel_magics.loops.analysis.usage import remembered, usage, walk
+from parallel_magics.loops.analysis.usage import calls_in, remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
 from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.callees import Callees, callees
@@ -129,6 +129,7 @@ class Facts:
         self.in_threads = False  # nothing will be sent, and all iterations share each object
         self.stand_ins: dict[str, Any] = {}  # copies that the plan would add as extra variables
         self.scratch: Container[str] = ()  # variables whose attributes and entries each worker sets for itself
+        self._made_from: dict[str, list[ast.AST]] = {}  # the code behind each function that the loop binds to a name
 
     @functools.cached_property
     def callees(self) -> Callees:
@@ -142,9 +143,36 @@ class Facts:
         found.add_code(self._code, self.variables)
         return found
 
+    def note_functions(self, loop: ast.For) -> None:
+        """Find the variables that get a function, or an object with methods, only once the loop runs.
+
+        A call through such a variable may run code that its value before the loop does not show.
+        """
+        called = {call.func.id for call in calls_in(loop) if isinstance(call.func, ast.Name)}
+        for node in walk(*loop.body):
+            match node:
+                case ast.Assign([ast.Name(name)], ast.Call(ast.Name(maker) as source)) if isinstance(
+                    self.value(maker), type
+                ):
+                    self._made_from.setdefault(name, []).append(source)
+                case ast.Assign([ast.Name(name)], value) | ast.For(ast.Name(name), value) if name in called:
+                    self._made_from.setdefault(name, []).append(value)
+                case ast.Assign([ast.Name(name)], ast.Lambda() | ast.Name() as value):
+                    self._made_from.setdefault(name, []).append(value)
+                case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                    self._made_from.setdefault(name, []).append(node)
+
+    def with_functions(self, nodes: list[Any]) -> list[Any]:
+        """Return a part of the loop, followed by the code of the functions that it may call and the loop has made."""
+        found, left = list(nodes), dict(self._made_from)
+        for node in found if left else ():
+            found += [each for name in sorted(usage(node).reads & left.keys()) for each in left.pop(name)]
+        return found
+
     def called_by(self, nodes: list[Any], skipped: Container[str] = ()) -> Callees:
         """Return the user's functions that this part of the loop may call, with the names that they and it use."""
-        names = [name for name in sorted(usage(*nodes).reads) if name not in skipped]
+        nodes = self.with_functions(nodes)
+        names = sorted({name for node in nodes for name in usage(node).reads if name not in skipped})
         words = {node.attr for node in walk(*nodes) if isinstance(node, ast.Attribute)}
         return callees([*self.first.values(), *map(self.value, names)], words)
 

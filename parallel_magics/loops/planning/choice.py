@@ -27,6 +27,7 @@ def make_plan(
     """
     facts.in_threads = bool(options.job.io)
     with remembering(), within_limits(loop.body):
+        facts.note_functions(loop)
         plan = _best_plan(loop, facts, options, reach, with_prologue)
         job = options.job
         may_guess = job.kernel_may_run and job.errors == "raise" and not (job.io or job.keep or job.retries)
