@@ -1,6 +1,7 @@
 """The parts by which a try is checked or undone, each by itself."""
 
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -44,6 +45,33 @@ def test_what_one_item_has_drawn_tells_where_the_tenth_begins(item, monkeypatch)
     recording.pattern(start, generator.save(), 1).skip(generator, 9)
     exec(f"for _ in range(10): {item}", plain)
     assert variables["dice"] is source and source.random() == plain["dice"].random()
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize(
+    ("item", "calls", "is_one_series"),
+    [
+        ("dice.choice([-1, 1], 5)", 1, True),
+        ("dice.choice(np.arange(7), size=(2, 3), replace=True)", 1, True),
+        ("dice.choice(3, p=[0.2, 0.3, 0.5]), dice.uniform(2, 3, 4)", 1, True),
+        ("[dice.normal(n, 1 + n) for n in range(9)]", 1, True),
+        ("[dice.choice(6) for _ in range(9)], dice.normal(size=3), dice.standard_normal()", 2, False),
+        ("dice.binomial(50, 0.3), dice.binomial(50, 0.3, 4)", 1, True),
+        ("dice.poisson([1, 20])", 1, False),
+        ("dice.choice(9, size=4, replace=False)", 1, False),
+    ],
+)
+def test_an_items_calls_are_merged_and_still_skip_the_same_draws(make, item, calls, is_one_series, monkeypatch):
+    monkeypatch.delitem(sys.modules, "numba", raising=False)
+    variables, plain = {"dice": (source := make(2)), "np": np}, {"dice": make(2), "np": np}
+    generator = rng.adapt(source)
+    start, recording = generator.save(), Recording(generator, variables)
+    exec(item, variables)
+    recording.stop()
+    (pattern := recording.pattern(start, generator.save(), 1)).skip(generator, 7999)
+    exec(f"for _ in range(8000): {item}", plain)
+    assert (len(pickle.loads(pattern.calls)), pattern.is_one_series) == (calls, is_one_series)
+    assert source.normal() == plain["dice"].normal()
 
 
 @pytest.mark.parametrize(

@@ -18,14 +18,13 @@ from parallel_magics.transfer.origin import is_users, module_dict, own_file
 from parallel_magics.transfer.recipes import same
 from parallel_magics.worker.environment.rng import Generator
 from parallel_magics.worker.tries import twister
+from parallel_magics.worker.tries.merging import Call, merged
 
 _MOST_CALLS = 20_000  # the most calls to record; an item that makes more spends much of its time on them
 _FIXED_AMOUNT = frozenset({"random", "random_sample", "rand", "ranf", "uniform", "getrandbits", "expovariate"})
 _TAKES_POPULATION = frozenset({"choice", "choices", "sample", "shuffle", "permutation"})
 _NO_DRAWS = frozenset({"seed", "getstate", "setstate", "get_state", "set_state", "spawn"})
-_SLAB = 1 << 16  # raw words drawn at a time
-
-Call = tuple[str, tuple[Any, ...], dict[str, Any]]
+_SLAB = 1 << 16  # raw words or numbers drawn at a time
 
 
 class Pattern(NamedTuple):
@@ -33,12 +32,18 @@ class Pattern(NamedTuple):
 
     calls: bytes = b""  # a pickled list of `Call` tuples
     words: int = 0
+    is_one_series: bool = False  # there is one call, which can draw for several items if its `size` is multiplied
 
     def skip(self, generator: Generator, items: int) -> None:
         """Advance the generator as if this many items had drawn from it."""
         if not self.calls:
             return _skip_words(generator, items * self.words)
         calls = [(getattr(generator.source, name), *rest) for name, *rest in pickle.loads(self.calls)]
+        if self.is_one_series:
+            [(method, arguments, keywords)] = calls
+            count = items * keywords["size"]
+            sizes = (min(_SLAB, count - done) for done in range(0, count, _SLAB))
+            calls, items = [(method, arguments, keywords | {"size": size}) for size in sizes], 1
         for _ in range(items):
             for method, arguments, keywords in calls:
                 method(*arguments, **keywords)
@@ -147,10 +152,26 @@ class Recording:
                 with suppress(Exception):
                     pattern.skip(generator, items)
                     if generator.mark() == wanted:
-                        return pattern
+                        return self._quickest(pattern, start, items)
             return None
         finally:
             generator.restore(end)
+
+    def _quickest(self, pattern: Pattern, start: object, items: int) -> Pattern:
+        """Return a pattern with the calls merged if that draws the same numbers, or else `pattern`.
+
+        The generator has just drawn for `items` items from the state `start`. The test takes in one more.
+        """
+        generator = self._generator
+        if pattern.calls and not isinstance(generator.source, random.Random):
+            with suppress(Exception):
+                calls, wanted = merged(generator.source, pickle.loads(pattern.calls)), generator.mark()
+                for is_one_series in [True, False] if len(calls) == 1 and "size" in calls[0][2] else [False]:
+                    generator.restore(start)
+                    (quick := Pattern(pickle.dumps(calls), is_one_series=is_one_series)).skip(generator, items + 1)
+                    if generator.mark() == wanted:
+                        return quick
+        return pattern
 
     def _guesses(self, start: object, end: object, items: int, seconds: float) -> Iterable[Pattern]:
         """Yield a `Pattern` to try: the first item's calls or, if they are too many or of fixed size, a word count."""
