@@ -65,17 +65,25 @@ def walk(*nodes: ast.AST) -> list[Any]:
         return [part for node in nodes for part in walk(node)]
     found = list(nodes)
     for node in found:
-        found += children(node)
+        if node._fields:
+            found += children(node)
     return found
 
 
-def walk_scope(*nodes: ast.AST, skipped: tuple[type, ...] = DEFINITIONS) -> Iterator[ast.AST]:
-    """Yield each node and then its descendants, without entering `skipped` nodes: by default, functions and classes."""
-    stack = list(reversed(nodes))
+def walk_scope(*nodes: ast.AST, skipped: tuple[type, ...] = DEFINITIONS) -> list[ast.AST]:
+    """Return each node and then its descendants, without entering `skipped` nodes: by default, any definition."""
+    return [part for node in nodes for part in _in_source_order(node, skipped)]
+
+
+@remembered
+def _in_source_order(root: ast.AST, skipped: tuple[type, ...]) -> list[ast.AST]:
+    """Do the work of `walk_scope` for one node, which the planner asks about many times."""
+    found, stack = [], [root]
     while stack:
-        yield (node := stack.pop())
-        if not isinstance(node, skipped):
+        found.append(node := stack.pop())
+        if node._fields and not isinstance(node, skipped):
             stack += reversed(children(node))
+    return found
 
 
 @remembered

@@ -28,11 +28,12 @@ def make_plan(
     facts.in_threads = bool(options.job.io)
     with remembering(), within_limits(loop.body):
         facts.note_functions(loop)
-        plan = _best_plan(loop, facts, options, reach, with_prologue)
+        plain = (planner := Planner(loop, facts, options, reach)).plan()
+        plan = _best_plan(planner, plain, facts, options, reach, with_prologue)
         job = options.job
         may_guess = job.kernel_may_run and job.errors == "raise" and not (job.io or job.keep or job.retries)
         if plan.cost and may_guess and guesses.may_apply(loop.body):
-            plan = _with_guesses(loop, plan, facts, options, reach)
+            plan = _with_guesses(planner, plain, plan, facts, options, reach)
         programs.worker_code(plan, "")  # find out now, while nothing has run, whether Python can compile each side
         programs.kernel_code(plan, "")
         if plan.prologue:
@@ -43,13 +44,14 @@ def make_plan(
     return plan
 
 
-def _with_guesses(loop: ast.For, sure: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach) -> Plan:
+def _with_guesses(
+    planner: Planner, plain: Plan, sure: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach
+) -> Plan:
     """Return a plan that relies on the assumptions of `guesses` if it leaves less to the kernel, or else `sure`.
 
-    Such a plan may have to be given up while the loop runs.
+    `plain` is the planner's own plan. One that guesses may have to be given up while the loop runs.
     """
-    planner = Planner(loop, facts, options, reach)
-    body, skip = planner.with_guessed_skip(planner.plan())
+    loop, (body, skip) = plain.loop, planner.with_guessed_skip(plain)
     scratch = planner.only_assigned()
     stand_ins = {stand_in: name for name, stand_in in skip.stand_ins.items()} if skip else {}
     facts.stand_ins.update({stand_in: skip.copies[name] for stand_in, name in stand_ins.items()} if skip else {})
@@ -68,10 +70,11 @@ def _with_guesses(loop: ast.For, sure: Plan, facts: Facts, options: LoopOptions,
     return sure
 
 
-def _best_plan(loop: ast.For, facts: Facts, options: LoopOptions, reach: iterable.Reach, with_prologue: bool) -> Plan:
-    """Plan the loop as written, and again with dict entries and dataframe columns rewritten; return the better plan."""
-    planner = Planner(loop, facts, options, reach)
-    plain = planner.plan()
+def _best_plan(
+    planner: Planner, plain: Plan, facts: Facts, options: LoopOptions, reach: iterable.Reach, with_prologue: bool
+) -> Plan:
+    """Return the best of `plain` and the plans with a prologue, or with dict entries and columns rewritten."""
+    loop = plain.loop
     best = _with_prologue(planner, plain, facts, options, reach) if with_prologue else plain
     if not plain.cost:
         return best
