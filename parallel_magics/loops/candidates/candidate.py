@@ -114,7 +114,7 @@ class CandidateLoop(Inert):
         # Called when the hook is switched off.
         self.on_rest: Callable[[], object] = do_nothing
         self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # for `returned`, by thread id
-        self.costs = Costs(waits=bool(owner.options.job.io or owner.options.job.rate))
+        self.costs = Costs(form.node, waits=bool(owner.options.job.io or owner.options.job.rate))
         self._idle = 0  # how many entries in a row have been cheap
         self._jobs, self._busy = 0, threading.Lock()  # the lock is held while one of this loop's jobs is open
         self.number = 0  # its position in its `Search`, by which a store identifies it

@@ -1,5 +1,7 @@
 """Times a candidate loop's first items in the kernel, and decides whether the rest are worth a job."""
 
+import ast
+import functools
 import math
 import pickle
 import time
@@ -8,6 +10,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from parallel_magics.loops.analysis.usage import walk
 from parallel_magics.transfer.kinds import all_flat, dataframe_types
 from parallel_magics.transfer.tracking import trees
 from parallel_magics.worker.environment.rng import Generator, GeneratorStates
@@ -22,6 +25,9 @@ _LEAST_SHARE = 0.25  # a body that takes less than this share of its iterable's 
 _LEAST_WAIT = 1e-3  # seconds that an item must take to be worth a job under `io` or `rate`
 _LEAST_WORK = 0.1  # seconds of work for the first job, which may have to start the workers
 _LEAST_AGAIN = 0.004  # seconds of work for a job, once the loop has taken `_LEAST_WORK` in all
+# Planning takes longer for a larger loop, and is wasted if the loop proves serial. So each syntax node past those of
+# a few lines calls for this many more seconds of work, which keeps that waste under a tenth.
+_FEW_NODES, _WORK_PER_NODE = 100, 0.004
 LONG_ITEM = 0.25  # seconds from which an item is so slow that the kernel should not run another just to time it
 _LEAST_SAMPLE = 0.001  # seconds; a shorter timing is not trusted
 # The longest expected pause, such as a garbage collection. A shorter batch counts as slow only if the previous one was
@@ -59,7 +65,8 @@ def seconds_to_return(count: int, result: Collection[object] = ()) -> float:
 class Costs:
     """The timings of one candidate loop, over all its executions so far."""
 
-    def __init__(self, waits: bool) -> None:
+    def __init__(self, syntax: ast.AST, waits: bool) -> None:
+        self._syntax = syntax
         self.waits = waits  # the user has said that items wait, by `io` or `rate`
         self.is_to_keep = False  # skip the next warm-up, since the store would not get its items
         self.spent = 0.0  # seconds spent on items that could be worth sending
@@ -96,11 +103,16 @@ class Costs:
             return f"its loop's items take {each} each, which is too quick to be worth sending"
         return f"its loop has too few items at a time, of {each} each, to be worth sending"
 
+    @functools.cached_property
+    def _least_first(self) -> float:
+        """The seconds of work from which the loop is worth planning, and starting the workers for."""
+        return _LEAST_WORK + _WORK_PER_NODE * max(0, len(walk(self._syntax)) - _FEW_NODES)
+
     def is_enough(self, work: float) -> bool:
         """Return whether this many seconds of work are worth a job."""
         if self.spent > self._doubted_until:
             self._least, self._doubted_until = _LEAST_AGAIN, math.inf
-        return work >= (self._least if self.spent >= _LEAST_WORK else max(self._least, _LEAST_WORK))
+        return work >= self._least and (longer := max(work, self.spent)) >= _LEAST_WORK and longer >= self._least_first
 
     def note_job(self, items: int, each: float, seconds: float) -> None:
         """Record that a job took `seconds` in all, for a number of `items` that took `each` seconds apiece.
