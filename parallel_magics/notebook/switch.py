@@ -9,7 +9,6 @@ from IPython.core.error import UsageError
 
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.publisher import publisher
-from parallel_magics.loops.analysis.usage import walk_scope
 from parallel_magics.loops.candidates.cell import CellHooks
 from parallel_magics.loops.candidates.search import Search
 from parallel_magics.notebook.arguments import magic_call
@@ -55,7 +54,7 @@ def hook(
     is_ours = [hasattr(node, "value") and ast.unparse(node).startswith("_pm_") for node in body if magics]
     if magics and len(magics) + sum(is_ours) == len(body) and "time" not in magics:
         return body  # such as a cell with its own `%%parallel`
-    if not any(isinstance(part, _MAY_BE_SLOW) for part in walk_scope(*body, skipped=())):
+    if not any(isinstance(part, _MAY_BE_SLOW) for node in reversed(body) for part in ast.walk(node)):
         return body
     hooks = CellHooks(options, shell.user_global_ns)
     with suppress(SyntaxError, ValueError, RecursionError):  # IPython reports what is wrong with the cell

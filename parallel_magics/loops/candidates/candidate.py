@@ -51,6 +51,7 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_IDLE = 16  # cheap entries in a row, after which a candidate loop's hook is switched off
+_FEW_ITEMS = 64  # a batch of no more items is given to the user's code in one piece
 _SHOWN_FROM = 1.0  # seconds of work from which a candidate loop's later jobs show their progress
 _WORTH_NEW_WORKERS = 0.7  # seconds of work that justify starting workers, or having them import a library
 _SOONER = "To have them ready for a first loop, run %workers start after your imports."
@@ -401,7 +402,11 @@ class CandidateLoop(Inert):
                 else nullcontext()
             )
             with early as head_start:
-                yield _Stretch(False, itertools.chain((first,), itertools.islice(items, count - 1)))
+                if count <= _FEW_ITEMS:
+                    yield _Stretch(False, itertools.chain((first,), itertools.islice(items, count - 1)))
+                else:  # each iterator that the items pass through slows a quick loop by a tenth
+                    yield _Stretch(False, (first,))
+                    yield _Stretch(False, items if left and count >= left else itertools.islice(items, count - 1))
                 self.note(warm_up, min(count, left or count), seconds := time.perf_counter() - started)
                 self.costs.weigh_results(seconds, returning)
                 job = head_start and head_start.take_over()

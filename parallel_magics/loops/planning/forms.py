@@ -27,6 +27,7 @@ _TAKES_KEY = frozenset({"max", "min", "sorted"})
 # Calls that are taken to read and keep all of a generator's values, so that a list would do as well.
 _KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "join", "DataFrame", "concat"})
 _ALONG_AXIS = "apply_along_axis"
+_REPEATS = Effect.APPLIES | Effect.READS_ALL_OF_FIRST | Effect.READS_ALL_OF_SECOND
 _LEFT_ALONE = (*DEFINITIONS, ast.Name, ast.Constant, ast.expr_context, ast.operator)
 _LOOPS = (ast.For, ast.While)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
@@ -213,7 +214,7 @@ class _HookInserter:
         """
         if isinstance(node, ast.GeneratorExp):
             return self._on_ListComp(node, True, filled, bounds, reader)
-        if not isinstance(node, ast.Call) or not node.args or any(isinstance(a, ast.Starred) for a in node.args):
+        if not _may_be_lazy(node) or not node.args or any(isinstance(a, ast.Starred) for a in node.args):
             return self.visit(node)
         name, (first, *rest) = getattr(node.func, "id", ""), node.args
         if name == "map" and rest and not node.keywords:
@@ -249,6 +250,8 @@ class _HookInserter:
     def _on_Call(self, node: ast.Call) -> Any:
         """Insert hooks in a call that applies a function many times, or that reads an iterable to its end."""
         name, effects = callee(node), calls.of_name(callee(node))
+        if not effects & _REPEATS and name != _ALONG_AXIS:
+            return None
         if isinstance(node.func, ast.Attribute) and Effect.APPLIES in effects and (node.args or node.keywords):
             candidate, method = self._hook(LoopSyntax(Shape.METHOD, node)), self.visit(node.func)
             return self._on_other(
@@ -291,9 +294,15 @@ class _HookInserter:
 
     def _on_AugAssign(self, node: ast.AugAssign) -> Any:
         """Insert hooks in the right side of `+=`, which a list reads to its end."""
-        if not isinstance(node.op, ast.Add):
+        if not (isinstance(node.op, ast.Add) and _may_be_lazy(node.value)):
             return None
         return self._on_other(node, value=self._consumed(node.value, altered(node.target, ctx=ast.Load())))
+
+
+def _may_be_lazy(node: ast.expr) -> bool:
+    """Return whether an expression may make its values only as they are read, in one of the ways that get a hook."""
+    name = getattr(node.func, "id", "") if isinstance(node, ast.Call) else ""
+    return isinstance(node, ast.GeneratorExp) or name in ("map", "enumerate", "tqdm", "zip")
 
 
 def _condition(reader: ast.expr | None) -> str:
