@@ -137,3 +137,23 @@ class Die:
     def add(self, k): return k + roll()"""
     cell = f"out = 0\nfor n in range(8):\n    {made}\n    out = {call}\n    last = again(n)"
     compare(notebook, setup, cell, AFTERWARDS)
+
+
+@pytest.mark.parametrize("first", ["", "seed(n + 50)"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "np.random.get_state np.random.seed np.random.set_state np.random.rand",
+        "random.getstate random.seed random.setstate random.random",
+        "dice.getstate dice.seed dice.setstate dice.random",
+    ],
+)
+def test_draws_after_a_seeding_that_is_undone_follow_those_before_it(notebook, names, first):
+    save, seed, restore, draw = names.split()
+    setup = f"""{SEEDS}def save(): return {save}()
+def seed(n): {seed}(n)
+def step(n):
+    {first}
+    state = save(); seed(n); inside = {draw}(); {restore}(state)
+    return work(n), inside, {draw}()"""
+    assert compare(notebook, setup, LOOP, AFTERWARDS) < 20 or not first

@@ -178,8 +178,15 @@ def _can_read_twister() -> bool:
     return fits and _twister_in_place(source)() == _twister_copied(source)
 
 
-def watch_seeding(patches: Patches, on_seeding: Callable[[random.Random, bool], object]) -> None:
+def watch_seeding(
+    patches: Patches,
+    on_seeding: Callable[[random.Random, bool], object],
+    undoes: Callable[[random.Random, object], object] = do_nothing,
+) -> None:
     """Call `on_seeding` whenever a `random.Random` is about to be seeded, with whether the caller chose the seed.
+
+    `undoes` is first asked about each state that `setstate` gets. If it says that this only undoes a seeding, the call
+    does not count as one.
 
     A generator does not record that itself. A wrapper of `random.seed` would miss `from random import seed`, and numba
     would not recognise it. But both `seed` and `setstate` look up `super` in their module, so that is what we patch.
@@ -191,7 +198,10 @@ def watch_seeding(patches: Patches, on_seeding: Callable[[random.Random, bool], 
         frame = sys._getframe(1)
         name, variables = frame.f_code.co_name, frame.f_locals
         if name in ("seed", "setstate") and not (frame.f_back and is_ours(frame.f_back)):
-            on_seeding(variables["self"], name == "setstate" or variables["a"] is not None)
+            if name == "seed":
+                on_seeding(variables["self"], variables["a"] is not None)
+            elif not undoes(variables["self"], variables["state"]):
+                on_seeding(variables["self"], True)
         return super(variables["__class__"], variables[frame.f_code.co_varnames[0]])
 
     patches.set(random, "super", watched)

@@ -4,13 +4,12 @@ The worker only guesses. It reports each block's start and end states, and the k
 """
 
 import functools
+import random
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from parallel_magics.callbacks import do_nothing
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.generators import global_source
@@ -22,9 +21,9 @@ from parallel_magics.worker.tries.patterns import Pattern, Recording
 
 Key = str | int
 _SEEDING = {"numpy.random": ["seed"], "torch": ["manual_seed", "random.manual_seed"]}
-_SAVING = frozenset({"getstate", "get_state", "get_rng_state", "fork_rng"})
+_RESTORING = {"numpy.random": ["set_state"], "torch": ["set_rng_state", "random.set_rng_state"]}
 _patches = Patches()
-_on_seeding: Callable[[object], object] = do_nothing
+_listener: "SerialGenerators | None" = None
 
 
 class Drawn(NamedTuple):
@@ -56,23 +55,27 @@ class SerialGenerators(ItemGenerators):
         self._starts: dict[Key, object] = {}  # the state of every generator at the start of the block
         self._at_step: dict[Key, object] | None = None  # the same, at the block's first ordered statement
         self._reseeded: dict[Key, bool] = {}  # the generators that the block seeded; True if before any draw
-        self._may_restore = False  # the code that seeded one also saves states, and so may undo its seeding
+        self._unseeded: dict[Key, object] = {}  # the state of each of those before its first seeding
         self._recordings: dict[Key, tuple[Recording, object]] = {}
         self._item = 0
         self.has_drawn = False
 
     def watch_seeding(self, undo: ExitStack) -> None:
         """Detect calls that seed a generator, until `undo` is closed."""
-        global _on_seeding
+        global _listener
         if self._draws:
-            _on_seeding = self._note_seeding
-            undo.callback(globals().__setitem__, "_on_seeding", do_nothing)
+            _listener = self
+            undo.callback(globals().__setitem__, "_listener", None)
             if not _patches.are_applied:
-                cpython.watch_seeding(_patches, lambda source, _: _on_seeding(source))
+                cpython.watch_seeding(
+                    _patches,
+                    lambda source, _: _listener.note_seeding(source) if _listener else None,
+                    lambda source, state: _listener and _listener.undoes_seeding(source, state),
+                )
             for module in _SEEDING:
                 importer.when_imported(module, _watch_library)
 
-    def _note_seeding(self, source: object) -> None:
+    def note_seeding(self, source: object) -> None:
         """Record that the block is about to seed this generator, and whether it has drawn from it first."""
         for key, start in self._starts.items():
             if (generator := self._generators[key][0]).source is not source:
@@ -81,12 +84,24 @@ class SerialGenerators(ItemGenerators):
                 self._at_step[key] = None
             if key not in self._reseeded:
                 self._reseeded[key] = generator.state() == start
-                frames = traceback.walk_stack(sys._getframe())
-                self._may_restore |= not all(_SAVING.isdisjoint(frame.f_code.co_names) for frame, _ in frames)
+                self._unseeded[key] = generator.save() if isinstance(source, random.Random) else generator.state()
+
+    def undoes_seeding(self, source: object, state: object = None) -> bool:
+        """Return whether the block puts a generator back as it was before it seeded it, and if so forget the seeding.
+
+        Later draws then depend on the earlier items again. `state` is what a `random.Random` is about to be given.
+        Any other generator has been given its state already.
+        """
+        for key in self._reseeded:
+            generator = self._generators[key][0]
+            if generator.source is source and self._unseeded[key] == (generator.state() if state is None else state):
+                del self._reseeded[key]
+                return True
+        return False
 
     def begin(self, index: int, attempt: int = 0) -> None:
         """Set up every generator for the block that starts at `index`, and forget the last block's seeding calls."""
-        self._item, self._at_step, self._reseeded, self._may_restore = index, None, {}, False
+        self._item, self._at_step, self._reseeded = index, None, {}
         super().begin(index, attempt)
 
     def _seed_one(self, key: Key, index: int) -> None:
@@ -152,7 +167,7 @@ class SerialGenerators(ItemGenerators):
         state, (spare, mark) = generator.state(), self._marks.get(key, (None, 0))
         on_device = key == "torch" and self._has_drawn_on_device() and not seeds
         self._next[key] = self._item + items
-        has_reset = seeds and is_foreseen and not self._may_restore  # the kernel's may be in another state
+        has_reset = seeds and is_foreseen  # the kernel's may be in another state
         if state == start and not (has_reset or on_device) and (spare is None or generator.spare() == spare):
             return None
         after_step = self._at_step is not None and self._at_step.get(key) != state
@@ -180,17 +195,25 @@ class SerialGenerators(ItemGenerators):
 
 
 def _watch_library(module: Any) -> None:
-    """Wrap the seeding functions of NumPy or torch, so that calls to them are noticed."""
+    """Wrap the functions of NumPy or torch that seed or restore a generator, so that calls to them are noticed."""
 
     def telling(real: Callable[..., Any]) -> Callable[..., Any]:
         def seed(*arguments: Any, **keywords: Any) -> Any:
-            _on_seeding(global_source(module.__name__))
+            if _listener:
+                _listener.note_seeding(global_source(module.__name__))
             return real(*arguments, **keywords)
 
         return seed
 
-    for path in _SEEDING[module.__name__]:
-        *inner, name = path.split(".")
-        owner = functools.reduce(getattr, inner, module)
-        if "numba" not in sys.modules:  # numba recognizes only the original function
-            _patches.wrap(owner, name, telling)
+    def telling_afterwards(real: Callable[..., Any]) -> Callable[..., Any]:
+        def restore(*arguments: Any, **keywords: Any) -> None:
+            real(*arguments, **keywords)
+            if _listener:
+                _listener.undoes_seeding(global_source(module.__name__))
+
+        return restore
+
+    for table, make_wrapper in (_SEEDING, telling), (_RESTORING, telling_afterwards):
+        for *inner, name in (path.split(".") for path in table[module.__name__]):
+            if "numba" not in sys.modules:  # numba recognizes only the original function
+                _patches.wrap(functools.reduce(getattr, inner, module), name, make_wrapper)
