@@ -10,6 +10,7 @@ from typing import Any
 
 from parallel_magics.jobs.reporting.output import LIMIT
 from parallel_magics.worker.messages import OutputEvent
+from parallel_magics.worker.output.capture import handlers_left
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _OVERWRITTEN = re.compile(r"[^\r\n]*\r(?=[^\r\n])")
@@ -89,12 +90,8 @@ class Transcript:
 
     def _log(self, name: str, fields: dict[str, Any]) -> None:
         """Pass a log record to the notebook's handlers. What they would print goes into this transcript instead."""
-        record, handlers = logging.makeLogRecord(fields), list[logging.Handler]()
-        logger: logging.Logger | None = logging.getLogger(name)
-        while logger:
-            handlers += logger.handlers
-            logger = logger.parent if logger.propagate else None
-        for handler in handlers or filter(None, [logging.lastResort]):
+        record = logging.makeLogRecord(fields)
+        for handler in handlers_left(name, fields):
             stream = getattr(handler, "stream", None)
             if record.levelno < handler.level:
                 continue

@@ -14,7 +14,7 @@ from parallel_magics.errors import ParallelWarning
 from parallel_magics.transfer.origin import module_dict
 from parallel_magics.worker.messages import LATER, OutputEvent
 from parallel_magics.worker.output import displays
-from parallel_magics.worker.output.capture import weight
+from parallel_magics.worker.output.capture import handlers_left, weight
 
 LIMIT = 2_000_000  # characters
 _MOST_FLUSHES = 500  # each takes a kernel about half a millisecond
@@ -179,8 +179,10 @@ def _log(logger: str, fields: dict[str, Any]) -> None:
     """Pass a worker's log record to the logger of that name in this process."""
     if fields["name"] == "root" and not logging.root.handlers:
         logging.basicConfig()  # as `logging.warning` does
-    if logger == fields["name"] or logging.getLogger(logger).hasHandlers():
-        logging.getLogger(logger).handle(logging.makeLogRecord(fields))
+    record, target = logging.makeLogRecord(fields), logging.getLogger(logger)
+    for handler in handlers_left(logger, fields) if not target.disabled and target.filter(record) else ():
+        if record.levelno >= handler.level:
+            handler.handle(record)
 
 
 def _display(kind: str, content: Any) -> None:

@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from parallel_magics import system
 from parallel_magics.errors import ParallelError
@@ -18,6 +18,7 @@ from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.worker.messages import TEMPORARIES, TRACES, OutputEvent
 
 _WEIGHTS = {"display": 1000, "warning": 100, "clear": 10}
+_HANDLED = "_handled_in_worker"  # the field of a log record that lists the handlers which have had it
 _NEVER_CUT = TRACES | {"log", TEMPORARIES}
 
 
@@ -96,14 +97,28 @@ class _LogHandler(logging.Handler):
         if record.exc_info and not record.exc_text:
             fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
         fields.update(msg=record.getMessage(), args=None, exc_info=None)
-        # Handlers that a module adds on import exist in the worker too, and have already handled the record. So the
-        # kernel resumes at the logger above the last of them.
-        logger, resume = logging.getLogger(record.name), record.name
-        while logger.parent:
-            if any(type(handler) is not logging.NullHandler for handler in logger.handlers):
-                resume = logger.parent.name
-            logger = logger.parent
-        capture.emit("log", (resume, fields))
+        # Handlers that a module adds on import exist in both processes, and only the worker's are to get the record.
+        if handled := [key for key, _ in _handlers_for(record.name) if key[0] != "root"]:
+            fields[_HANDLED] = handled
+        capture.emit("log", (record.name, fields))
+
+
+def handlers_left(name: str, fields: dict[str, Any]) -> list[logging.Handler]:
+    """Return this process's handlers for a record from a worker, except those whose like has handled it there."""
+    found, handled = _handlers_for(name), fields.get(_HANDLED, ())
+    if not (found or handled) and name == fields["name"] and logging.lastResort:
+        return [logging.lastResort]
+    return [handler for key, handler in found if key not in handled]
+
+
+def _handlers_for(name: str) -> list[tuple[tuple[str, str, str], logging.Handler]]:
+    """Return the handlers that get a logger's records, each with a key by which another process knows its like."""
+    found, logger = [], cast("logging.Logger | None", logging.getLogger(name))
+    while logger:
+        for each in logger.handlers:
+            found.append(((logger.name, type(each).__qualname__, getattr(each, "baseFilename", "")), each))
+        logger = logger.parent if logger.propagate else None
+    return found
 
 
 def _show_warning(message: Any, category: type, filename: str, lineno: int, *_: object) -> None:
