@@ -128,6 +128,11 @@ def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[P
     return parts if may_store or not stored else []
 
 
+def may_commit(facts: Facts) -> bool:
+    """Return whether the loop seems to write to a database, so that none of its items could be run again."""
+    return not _COMMITS.isdisjoint(facts.callees.words)
+
+
 def check_work(program: Program, facts: Facts, options: LoopOptions, is_explicit: bool) -> None:
     """Raise `UnsafeLoop` if the workers' side would do something that their checks would miss, or see too late."""
     plan = program.plan

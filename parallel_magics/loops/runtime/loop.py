@@ -183,7 +183,8 @@ class Loop:
             return None
         program, facts = self._make_program(options, first)
         for name, parts in self._changed_by_calls(program, facts, options).items():
-            if not (parts and self.may_record(program, name, parts) and self.lessons.foresee(name, parts)):
+            may_guess = parts and not foresight.may_commit(facts)  # a recorder may find that an item must run again
+            if not (may_guess and self.may_record(program, name, parts) and self.lessons.foresee(name, parts)):
                 self.learnt |= {name: reasons.for_variable(name)} if self.may_fall_back(options.job) else {}
         if self.learnt.keys() != facts.changed_by_calls.keys():
             program, facts = self._make_program(options, first)
