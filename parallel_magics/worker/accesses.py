@@ -74,6 +74,11 @@ def stamp(path: str, use: Use = Use.READ) -> tuple[int, int] | None:
     return None
 
 
+def as_folder(path: str) -> str:
+    """Return the path with a final separator, which in reports stands for the question whether it is a folder."""
+    return os.path.join(path, "")
+
+
 def _listener() -> Listener | None:
     """Return the listener for this thread's accesses, or None if there is none or a listener is itself running."""
     return None if getattr(_inside, "is_busy", False) else current.get() or for_all_threads
@@ -87,6 +92,8 @@ def tell(file: Any, use: Use, caller: FrameType, opens: bool = False) -> Callabl
     try:
         path = _real(os.fsdecode(file), use)
         is_data = not (path.startswith(_NO_DATA) or INSTALLED.search(path) or _is_a_librarys(path, caller))
+        if is_data and use < Use.REPLACE and (given := os.path.abspath(os.fsdecode(file))) != path:
+            listener.on_path(given, use, caller, False)  # a symbolic link may later lead somewhere else
         return listener.on_path(path, use, caller, opens) if is_data else None
     except (TypeError, ValueError, FileNotFoundError):  # let the real call report the bad path
         return None

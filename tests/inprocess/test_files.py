@@ -92,6 +92,15 @@ HELPERS = {
     "a change in place": "work(n)\n    with open('old', 'r+') as file: file.seek(n % 3); file.write(str(n))",
     "a listing": "work(n); Path('out', f'{n}').touch(); return len(os.listdir('out'))",
     "one folder": "work(n); os.makedirs('made/deep', exist_ok=True); Path('made/deep', f'{n}').touch()",
+    "the first free number": "work(n); k = next(k for k in range(99) if not Path(f'r{k}').exists())\n"
+    "    os.mkdir(f'r{k}'); Path(f'r{k}', 'n').write_text(str(n))",
+    "a number from a listing": "work(n); os.makedirs(f'out/{len(os.listdir(\"out\"))}/{n}', exist_ok=True)",
+    "a folder that says it is done": "work(n); had = os.path.isdir(f'g{n // 4}')\n"
+    "    os.makedirs(f'g{n // 4}', exist_ok=True); return had",
+    "a scratch folder": "os.makedirs('tmp', exist_ok=True); Path('tmp/x').write_text(str(n)); work(n)\n"
+    "    return Path('tmp/x').read_text(), __import__('shutil').rmtree('tmp')",
+    "a folder that is renamed": "os.makedirs('new'); Path('new/x').write_text(str(work(n) + n))\n"
+    "    os.rename('new', f'done{n}')",
     "NumPy": "np.save('best', n); work(n); return int(np.load('best.npy'))",
 }
 FILES = """
@@ -232,6 +241,7 @@ def test_threads_that_reach_a_file_in_reverse_order_each_read_their_own(notebook
         ('Path(f"{i}.txt").write_text(str(total))', 'with open(f"{i % 9}.txt", "a") as file: file.write("!")'),
         ('Path(f"{i}.txt").write_text(str(total))', "replace(i)"),
         ('Path(f"{i}.txt").write_text(str(total))', "seen.append(contents(i))"),
+        ('os.mkdir("tmp"); Path("tmp/x").write_text(str(i))', "__import__('shutil').rmtree('tmp')"),
         ('seen.append(Path(f"{i + 0 * total}.txt").read_text())', "replace(i)"),
         ('with open(f"{i + 0 * total}.txt") as file: seen.append(file.read())', "replace(i)"),
     ],
@@ -251,3 +261,52 @@ def test_a_worker_may_use_other_files_after_an_ordered_write(notebook):
     body = 'total += 1 + len(seen); Path(f"sum{i}.txt").write_text(str(total)); seen.append(0)\n'
     cell = f'total, seen = 0, []\nfor i in range(6):\n    {body}    Path(f"{{i}}.out").write_text(str(work(i)))'
     assert compare(notebook, "from pathlib import Path", cell, "total") == 0
+
+
+def test_items_that_make_a_missing_folder_do_not_take_turns(notebook):
+    helper = "if not os.path.exists(f'g{n // 5}'):\n        os.makedirs(f'g{n // 5}', exist_ok=True)\n"
+    notebook.run(f"{FILES}{helper}    time.sleep(0.02); Path(f'g{{n // 5}}', f'{{n}}').touch()")
+    notebook.run(f"%%parallel -n 2\n{LOOP}")
+    notebook.run("assert not pm.last_job().consumer.loop.lessons.shared_paths")
+
+
+@pytest.mark.parametrize(
+    ("read", "change"),
+    [
+        ("Path('link').read_text()", "os.remove('link'), os.symlink('0', 'link')"),
+        ("[each.stat().st_size for each in os.scandir('out')]", "Path('out/a').write_text('longer')"),
+    ],
+)
+def test_a_kept_item_runs_again_when_a_link_or_a_listed_file_has_changed(notebook, read, change):
+    notebook.run(f"{FILES}return {read}\nos.symlink('old', 'link'), Path('out/a').touch()")
+    for _ in range(2):
+        notebook.parallel(LOOP, "--keep store")
+        notebook.run(f"assert out == [step(0)] * 10\n{change}")
+
+
+def test_a_handler_that_an_item_adds_takes_nothing_from_the_notebooks_own(notebook):
+    setup = """
+        import logging
+        log = logging.getLogger("runs")
+        log.setLevel("INFO"), log.handlers.clear(), log.addHandler(logging.FileHandler("all.log"))
+        def step(n):
+            log.addHandler(own := logging.FileHandler(f"{n}.log"))
+            log.info("run %d", work(n))
+            log.removeHandler(own), own.close()
+    """
+    assert compare(notebook, setup, LOOP, "out") == 0
+
+
+def test_rows_are_written_once_by_a_helper_that_also_counts_them(notebook):
+    setup = """
+        import sqlite3
+        done = []
+        def step(n):
+            with sqlite3.connect("rows.db") as db:
+                db.execute("create table if not exists rows(n)"), db.execute("insert into rows values(?)", (work(n),))
+                db.commit()
+            db.close()
+            done.append(n)
+            return len(done)
+    """
+    compare(notebook, setup, LOOP, "out, sqlite3.connect('rows.db').execute('select * from rows').fetchall()")

@@ -38,6 +38,8 @@ class KernelFiles(NamedTuple):
         """Return whether it may matter that a worker's use of a path comes before the kernel's statements."""
         if use is Use.LIST:
             return bool(self.written)
+        if use is Use.REMOVE and path.endswith(os.sep):
+            return bool(self.written or self.read)
         return any(re.search(each, path) for each in (*self.written, *(self.read if use >= Use.REPLACE else ())))
 
 
@@ -55,23 +57,25 @@ class FileConflicts:
     def __init__(self) -> None:
         self._readers: dict[str, list[int]] = {}
         self._writers: dict[str, list[int]] = {}
-        self._makers: dict[str, list[int]] = {}  # by folder: the items that have written files in it
+        self._listers: dict[str, list[int]] = {}
+        self._makers: dict[str, list[int]] = {}  # by folder: the items that have made or changed something in it
 
     def add(self, item: int, path: str, use: Use, begun_after: int, position: int) -> FileConflict | None:
         """Record an item's use of a path, and return the conflict that this reveals, if any.
 
         The items before `begun_after` had been applied when this item began. Those before `position` are applied now.
+        To make a folder conflicts only with asking for it, under `accesses.as_folder`, and with listing its parent.
         """
         if use < Use.REPLACE:
-            _note(self._readers, path, item)
+            _note(self._listers if use is Use.LIST else self._readers, path, item)
             writer = _other((self._makers if use is Use.LIST else self._writers).get(path), item, begun_after)
             return None if writer is None else FileConflict(path, min(item, writer), max(item, writer), writer < item)
         _note(self._writers, path, item)
-        _note(self._makers, folder := os.path.dirname(path), item)
-        if (writer := _other(self._writers[path], item, begun_after)) is not None:
+        _note(self._makers, folder := os.path.dirname(path.rstrip(os.sep)), item)
+        if use is not Use.MAKE_FOLDER and (writer := _other(self._writers[path], item, begun_after)) is not None:
             return FileConflict(path, min(item, writer), max(item, writer), False)
-        for each in (path, folder):
-            if (reader := _other(self._readers.get(each), item, position)) is not None:
+        for each, readers in (path, self._readers), (path, self._listers), (folder, self._listers):
+            if (reader := _other(readers.get(each), item, position)) is not None:
                 return FileConflict(each, min(item, reader), max(item, reader), item < reader)
         return None
 

@@ -30,6 +30,15 @@ def _private_folder() -> str | None:
     return _root
 
 
+def _note_folders(folders: set[str], entries: list[Entry]) -> None:
+    """Add the folders that an item has made to `folders`, and take out those that it has removed or renamed."""
+    for each in entries:
+        if each.use is Use.MAKE_FOLDER:
+            folders.add(each.path)
+        elif each.use is Use.REMOVE:
+            folders.discard(each.path)
+
+
 class ChangedFiles:
     """Follows the workers' undo log, so that an item's changes to files can be undone until the item is applied."""
 
@@ -72,9 +81,10 @@ class ChangedFiles:
 
     def _settle(self, item: int) -> None:
         """Make an item's changes final, by deleting its backup copies."""
-        for each in self._entries.pop(item):
-            self._needed_folders.update([each.path] * (each.use is Use.MAKE_FOLDER))
+        _note_folders(self._needed_folders, entries := self._entries.pop(item))
+        for each in entries:
             if each.copy:
+                shutil.rmtree(each.copy, ignore_errors=True)  # it may be the copy of a folder
                 with suppress(OSError):
                     os.remove(each.copy)
 
@@ -89,8 +99,9 @@ class ChangedFiles:
         if self.failed_at and (item := self.failed_at[0]) in self._entries:  # its worker ran past the failed step
             entries += [each for each in self._entries[item] if each.offset >= self.failed_at[1]]
             self._entries[item] = [each for each in self._entries[item] if each.offset < self.failed_at[1]]
-        staying = (each for some in self._entries.values() for each in some if each.use is Use.MAKE_FOLDER)
-        needed = self._needed_folders.union(each.path for each in staying) if entries else set()
+        needed = set(self._needed_folders if entries else ())
+        for item in sorted(self._entries):
+            _note_folders(needed, self._entries[item])
         for each in sorted(entries, key=attrgetter("time"), reverse=True):
             if each.use is not Use.MAKE_FOLDER or not (each.existed or each.path in needed):
                 try:

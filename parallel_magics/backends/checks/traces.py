@@ -111,7 +111,8 @@ class Traces:
         self.needs_order = lessons.records or lessons.needs_order
         self.is_a_guess = lessons.records or bool(lessons.patterns)  # workers rely on predictions that may fail
         self.has_seen_effects = lessons.records
-        files_first = sorted(sorted(lessons.shared_paths), key=os.path.isdir)
+        lasting = (each for each in lessons.shared_paths if not each.endswith(os.sep))  # a folder is made only once
+        files_first = sorted(sorted(lasting), key=os.path.isdir)
         self._name_of_path = name_of(files_first[0]) if files_first else None
 
     @property
@@ -138,7 +139,8 @@ class Traces:
                 if (keeping := self._run.keeping) and (later := keeping.shared_paths.spoilt_by(event.item, path, use)):
                     self._on_conflict(FileConflict(path, event.item, later, False))
                 if use < Use.REPLACE or not self._is_local:  # a local write is in the undo log instead
-                    self._note_use(event.item, path, use, host)
+                    for each in {path, path.rstrip(os.sep)}:  # a folder that an item has found must not be removed
+                        self._note_use(event.item, each, use, host)
                 if not (self._settings.is_early or self._is_too_early(event.offset, path, use)):
                     continue
             elif not (self._run.delivery.kind is Kind.LOOP or self.needs_order):
@@ -190,9 +192,12 @@ class Traces:
         for entry in self._files.read_log() if self._files else ():
             if entry.is_notice:
                 self._note_use(entry.item, entry.path, entry.use, None)
-            elif entry.use is Use.MAKE_FOLDER and entry.existed and not entry.is_harmless:
-                # Another item may have made the folder.
-                self._on_conflict(FileConflict(entry.path, entry.item, entry.item, False))
+            elif entry.use is Use.MAKE_FOLDER:
+                self._note_use(entry.item, entry.path, Use.READ, None)  # the item relies on it, so none may remove it
+                if not entry.existed:
+                    self._note_use(entry.item, accesses.as_folder(entry.path), entry.use, None)
+                elif not entry.is_harmless:  # another item may have made the folder
+                    self._on_conflict(FileConflict(entry.path, entry.item, entry.item, False))
 
     def _note_use(self, item: int, path: str, use: Use, host: str | None) -> None:
         """Record an item's use of a path, and handle any conflict with another item."""
@@ -217,7 +222,9 @@ class Traces:
         if can_take_turns:
             lessons.shared_paths.add(conflict.path)
             setback = run.for_retry(setback, self._ignore_files)
-        run.set_back(setback, max(least, conflict.second if conflict.first_is_sound else 0))
+        # A folder is usually made as an item begins, and then it is quicker to begin again than to wait for its end.
+        goes_on = conflict.first_is_sound and not conflict.path.endswith(os.sep)
+        run.set_back(setback, max(least, conflict.second if goes_on else 0))
 
     def _ignore_files(self) -> None:
         """Stop making the items of later runs take turns at further files, since that has not helped."""

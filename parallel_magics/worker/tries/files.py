@@ -10,12 +10,14 @@ from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any
 
+from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.worker import accesses, actions
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.actions import Actions
 from parallel_magics.worker.messages import Action, Checks, Permission, Trace
 from parallel_magics.worker.output.capture import capture
+from parallel_magics.worker.tries.folders import may_act_on_answer
 from parallel_magics.worker.tries.undo import TURN, UndoLog
 
 _NAP = 0.0005
@@ -67,6 +69,10 @@ class ItemAccesses:
         # A change also affects items that list the file's folder.
         if shared and (path in shared or (not is_read and os.path.dirname(path) in shared)):
             self._wait_for_turn()
+        elif shared and accesses.as_folder(path) in shared:
+            self._wait_for_turn(unless_folder=path)
+        if use is Use.READ and not (opens or os.path.isfile(path)) and may_act_on_answer(caller):
+            self._report_once(accesses.as_folder(path))
         if not is_read:
             actions.excuse_disk_writes()
         # Changes made after an ordered statement are undone separately.
@@ -77,12 +83,25 @@ class ItemAccesses:
         if is_read:
             if use is Use.LIST or not os.path.isdir(path):
                 capture.emit(Trace.PATH, read := (path, use, accesses.stamp(path, use)))
+                self._report_entries(path, use, caller)
                 if self.cached_code and any(
                     frame.f_code in self.cached_code for frame, _ in traceback.walk_stack(caller)
                 ):
                     self._cached_reads[path] = read
         elif not (os.path.exists(path) and not os.path.isfile(path) and use < Use.REMOVE):  # such as a pipe
             self._before_change(path, use, offset, caller)
+
+    def _report_once(self, path: str) -> None:
+        """Report a read of a path, unless the running item has had it reported."""
+        if self._is_new(path):
+            capture.emit(Trace.PATH, (path, Use.READ, accesses.stamp(path)))
+
+    def _report_entries(self, folder: str, use: Use, caller: FrameType) -> None:
+        """For a store, count a folder's files as read if the code may ask `os.scandir` for their sizes or times."""
+        if self._checks.is_kept and use is Use.LIST and {"scandir", "stat"} <= names_in(caller.f_code).mentioned:
+            with suppress(OSError):
+                for name in os.listdir(folder):
+                    self._report_once(os.path.join(folder, name))
 
     def _before_change(self, path: str, use: Use, offset: int, caller: FrameType) -> None:
         """Log how to undo a change to a path, and report it. Raise `Forbidden` if it is not permitted."""
@@ -99,12 +118,14 @@ class ItemAccesses:
             self._actions.add(action, is_repeatable=use in (Use.REPLACE, Use.MAKE_FOLDER))
         if use is not Use.MAKE_FOLDER:
             capture.emit(Trace.PATH, (path, use, None))
+        if use is Use.REMOVE and offset and os.path.isdir(path):  # an earlier step may use a file inside it
+            capture.emit(Trace.PATH, (accesses.as_folder(path), use, None))
 
-    def _wait_for_turn(self) -> None:
-        """Wait until the kernel has applied all items before the running one."""
+    def _wait_for_turn(self, unless_folder: str = "") -> None:
+        """Wait until the kernel has applied all items before the running one, or one has made `unless_folder`."""
         assert self._checks.folder is not None
         started = time.perf_counter()
-        while True:
+        while not os.path.isdir(unless_folder):
             with suppress(OSError), io.FileIO(os.path.join(self._checks.folder, TURN)) as file:
                 if int.from_bytes(file.read(8), "little") >= self.running[0]:
                     break

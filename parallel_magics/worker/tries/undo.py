@@ -16,6 +16,7 @@ from typing import NamedTuple
 from parallel_magics.worker.accesses import Use
 
 _LARGEST_UPDATED = 256 << 20  # bytes; backing up a larger file would take far longer than changing a part of it
+_MOST_FILES = 1000  # in a folder that is backed up
 LOG, TURN = ".log", "turn"  # in a run's folder: the logs' suffix, and the file that says which item's turn it is
 
 
@@ -49,6 +50,8 @@ class Entry(NamedTuple):
             os.utime(self.path, ns=(time.time_ns(), self.modified))
         elif self.copy is None:
             os.makedirs(self.path, exist_ok=True)
+        elif os.path.isdir(self.copy) and not os.path.islink(self.copy):
+            shutil.copytree(self.copy, self.path, symlinks=True, dirs_exist_ok=True)
         else:
             if self.use is Use.REMOVE and os.path.lexists(self.path):
                 os.remove(self.path)
@@ -84,19 +87,30 @@ class UndoLog:
     def _saved(self, entry: Entry) -> Entry | None:
         """Save what is needed to undo a change, and return the completed entry.
 
-        Return None for a folder that is not empty, or a file that is too large to copy.
+        Return None for a file or a folder that is too large to copy.
         """
         if not entry.existed or entry.use is Use.MAKE_FOLDER:
             return entry
+        copy = f"{self._stem}-{next(self._numbers)}"
         if stat.S_ISDIR((facts := os.lstat(entry.path)).st_mode):
-            return None if os.listdir(entry.path) else entry
+            if not os.listdir(entry.path):
+                return entry
+            if entry.use is not Use.REMOVE or not _is_small(entry.path):
+                return None
+            return entry._replace(copy=shutil.copytree(entry.path, copy, symlinks=True))
         if entry.use is Use.APPEND:
             return entry._replace(length=facts.st_size, modified=facts.st_mtime_ns)
-        copy = f"{self._stem}-{next(self._numbers)}"
         if facts.st_size > (_LARGEST_UPDATED if entry.use is Use.UPDATE else shutil.disk_usage(self._folder).free / 4):
             return None
         shutil.copy2(entry.path, copy, follow_symlinks=False)
         return entry._replace(copy=copy)
+
+
+def _is_small(folder: str) -> bool:
+    """Return whether a folder that is about to be renamed can be backed up quickly."""
+    paths = (os.path.join(parent, name) for parent, folders, files in os.walk(folder) for name in folders + files)
+    sizes = [os.lstat(path).st_size for path in itertools.islice(paths, _MOST_FILES + 1)]
+    return len(sizes) <= _MOST_FILES and sum(sizes) <= _LARGEST_UPDATED
 
 
 class UndoReader:
