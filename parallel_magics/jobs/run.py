@@ -187,6 +187,11 @@ class Run(abc.ABC):
         return True
 
     @property
+    def is_next_in_doubt(self) -> bool:
+        """Whether the earliest running item may work on wrong data, so that its output must wait for its check."""
+        return False
+
+    @property
     def is_unproven(self) -> bool:
         """Whether the first item may still have to run again, so output that would show twice must be held back."""
         return False
@@ -292,7 +297,7 @@ class Run(abc.ABC):
                 if self.error is not None:
                     raise self.error
                 return None
-            if ledger.position in ledger.output:
+            if ledger.position in ledger.output and not self.is_next_in_doubt:
                 self.progress.make_way()
                 self.output.show_live(ledger.position, self.delivery.live_offset, self.is_unproven)
             self.delivery.on_wait()

@@ -174,3 +174,19 @@ def test_a_plain_error_in_a_map_that_changes_shared_data_gets_no_warning(noteboo
     notebook.run("seen = []\ndef invert(n): return seen.append(n) or 1 / (n - 3)")
     assert "in the kernel" not in notebook.run("pm.map(invert, range(8))", raises="ZeroDivisionError").stderr
     notebook.run("assert seen == [0, 1, 2, 3]")
+
+
+@pytest.mark.parametrize(
+    "shown",
+    ["if n > 1 and not warned: print('once'); warned = True", "print([dice.random() for _ in range(1 + (n == 2))])"],
+)
+def test_what_a_slow_item_prints_from_stale_data_is_never_shown(notebook, shown):
+    setup = f"""
+        import random
+        warned, dice = False, random.Random(1)
+        def step(n):
+            global warned
+            {shown}
+            return work(n, 0.6 if n % 2 else 0.02)
+    """
+    compare(notebook, setup, "out = [step(n) for n in range(4)]", "out")

@@ -111,6 +111,7 @@ class Traces:
         self.needs_order = lessons.records or lessons.needs_order
         self.is_a_guess = lessons.records or bool(lessons.patterns)  # workers rely on predictions that may fail
         self.has_seen_effects = lessons.records
+        self.has_relied_on_guess = False  # an applied item has read entries or drawn numbers that others may change
         lasting = (each for each in lessons.shared_paths if not each.endswith(os.sep))  # a folder is made only once
         files_first = sorted(sorted(lasting), key=os.path.isdir)
         self._name_of_path = name_of(files_first[0]) if files_first else None
@@ -267,6 +268,7 @@ class Traces:
         if setback := self._doubt(events, blocks):
             self._run.set_back(setback, index)
             return False
+        self.has_relied_on_guess |= any(each.start for each in blocks) or any(e.kind == Trace.ENTRIES for e in events)
         for name, value in (each.content for each in events if each.kind == Trace.SETS_VARIABLE):
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
         if self.chain and blocks and self.chain.apply(index, blocks) and not self._run.lasting_action:

@@ -110,6 +110,10 @@ class CheckedRun(PoolRun):
         return max(0, self.effort.seconds - self.effort.bookkeeping) / max(1, self.effort.items)
 
     @property
+    def is_next_in_doubt(self) -> bool:
+        return self.traces.has_relied_on_guess or bool(self.traces.originals and self.traces.originals.outdated)
+
+    @property
     def is_unproven(self) -> bool:
         """Whether to hold output back, since the run has only just begun and its first item may have to run again."""
         return self.ledger.position == self._first and time.perf_counter() < self._started + _UNPROVEN_SECONDS
