@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from parallel_magics.jobs.store.digests import digest
+
 SETUP = """
     import dataclasses, glob, random, types
     from pathlib import Path
@@ -252,3 +254,54 @@ def test_a_kept_item_may_remove_the_file_that_a_slower_earlier_one_makes(noteboo
         pm.map(time.sleep, [0.2, 0.2], workers=2)
         assert pm.map(step, [0, 1], keep="k", workers=2) == [None, None] and not os.path.exists("made")
     """)
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    ("path", "mode", "left"),
+    [("f'{n}.out'", "'w'", "1:1;"), ("'1.out'", "'w'", "1:1;"), ("'1.out'", "'a' if n else 'w'", "1:0;1:1;")],
+    ids=["a file each", "one file", "a header and rows"],
+)
+def test_an_item_runs_again_if_another_version_has_overwritten_its_file(notebook, job, path, mode, left):
+    notebook.run(f"""
+        def step(n):
+            time.sleep(0.1 * n)
+            with open({path}, {mode}) as file: file.write(f"{{k}}:{{n}};")
+            return os.urandom(8)
+    """)
+    for k in (1, 2, 1):
+        notebook.run(f"k = {k}")
+        notebook.run(JOBS[job])
+    assert Path("1.out").read_text() == left
+    for cell in ("first = out\nos.utime('1.out', (0, 0))", JOBS[job], "assert out == first"):
+        notebook.run(cell)
+
+
+def test_only_the_last_item_that_wrote_a_file_runs_again_to_restore_it(notebook):
+    notebook.run(f"{WRITING}    items = [(name, 'w') for name in 'abc']\n    {WRITING_JOBS['a map']}")
+    notebook.run(f"before = out\nwith open('out', 'w') as file: file.write('edited')\n{WRITING_JOBS['a map']}")
+    notebook.run("assert left() == 'c;' and out[:2] == before[:2]")
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "counts"),
+    [
+        ("MAX_TOKENS", ("1", "200"), True),
+        ("TOKENIZERS_PARALLELISM", ("true", "false"), True),
+        ("SORT_KEY", ("date_of_purchase", "price"), True),
+        ("KEY_COLUMN", ("2020-01-01 total", "2021-01-01 total"), True),
+        ("AUTHOR", ("Jean-Paul Sartre", "Flann O'Brien"), True),
+        ("DATABASE_URL", ("pg://me:abc@first", "pg://me:abc@second"), True),
+        ("DB_PASS", ("abc", "def"), False),
+        ("PGPASSWORD", ("abc", "def"), False),
+        ("SOME_API_KEY", ("abc", "def"), False),
+        ("HUB_TOKEN", ("hf_abcdefghijkl", "hf_mnopqrstuvwx"), False),
+    ],
+)
+def test_a_setting_counts_although_its_name_is_like_a_secrets(notebook, monkeypatch, name, values, counts):
+    notebook.run(f"def step(n): return os.environ[{name!r}] and os.urandom(8)\nmade = []")
+    for value in (values[0], *values):
+        monkeypatch.setenv(name, value)
+        notebook.run("made += pm.map(step, [0], keep='k')")
+    notebook.run(f"assert made[0] == made[1] and (made[1] != made[2]) is {counts}")
+    assert not any(digest(values[0].encode()) in path.read_bytes() for path in Path("k").iterdir())

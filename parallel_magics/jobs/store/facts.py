@@ -1,11 +1,17 @@
 """Records and checks the files and environment variables that a stored item has used."""
 
+import functools
+import hashlib
+import io
 import os
+import threading
+import zlib
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from typing import Any
 
 from parallel_magics.jobs.store.digests import digest
-from parallel_magics.jobs.store.secrets import is_secret_variable
+from parallel_magics.jobs.store.secrets import is_secret_variable, may_be_secret
 from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.messages import OutputEvent, Trace
@@ -13,11 +19,34 @@ from parallel_magics.worker.messages import OutputEvent, Trace
 Fact = tuple[str, str, Any]  # a kind, a path or a name, and the state that it must still have
 _WRITES = ("written", "replaced")
 _OF_THE_SESSION = ("JPY_", "PYTEST_", "SSH_", "TERM")  # libraries read these, and they differ in each kernel
+_SALT, _ROUNDS = os.urandom(16), 300_000
+_LARGEST_SUMMED = 16 << 20  # a larger file is compared by its size and modification time alone
 
 
 def _variable(name: str) -> bytes | None:
     """Return the digest of an environment variable's value, or None if it is not set."""
     return None if (value := os.environ.get(name)) is None else digest(value.encode(errors="surrogateescape"))
+
+
+@functools.lru_cache(maxsize=256)
+def _slow_hash(value: str | None, salt: bytes) -> bytes | None:
+    """Return a hash from which the value is costly to guess, for a setting that might be a secret after all."""
+    return None if value is None else hashlib.pbkdf2_hmac("sha256", os.fsencode(value), salt, _ROUNDS)
+
+
+def state_of(path: str) -> list[int] | None:
+    """Return a file's size, modification time and, unless it is large, checksum. Return None if it is no file."""
+    if not (stamp := accesses.stamp(path)):
+        return None
+    if stamp[0] <= _LARGEST_SUMMED:
+        with suppress(OSError), io.FileIO(path) as file:
+            return [*stamp, zlib.crc32(file.readall())]
+    return [*stamp]
+
+
+def is_as_left(path: str, state: list[int]) -> bool:
+    """Return whether a file is as `state_of` found it. A copy with the same content and another time counts too."""
+    return accesses.stamp(path) == tuple(state[:2]) or (len(state) > 2 and (state_of(path) or [])[::2] == state[::2])
 
 
 def movable(path: str) -> str:
@@ -28,7 +57,7 @@ def movable(path: str) -> str:
 def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
     """Return the files and environment variables that an item has used, from its events.
 
-    Call this after the item has ended. For a file that the item wrote, its existence at that point is recorded, and
+    Call this after the item has ended. For a file that the item wrote, its state at that point is recorded, and
     `started`, the time at which the item's run began.
     """
     facts: dict[tuple[str, str], object] = {}
@@ -36,7 +65,12 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
     for _, _, kind, content in events:
         if kind == Trace.VARIABLE:
             name, _, by_user = content
-            if not is_secret_variable(name) and (by_user or not name.startswith(_OF_THE_SESSION)):
+            text = os.environ.get(name, "")
+            if is_secret_variable(name, text) or (not by_user and name.startswith(_OF_THE_SESSION)):
+                continue
+            if may_be_secret(name, text):
+                facts["setting", name] = _SALT, _slow_hash(os.environ.get(name), _SALT)
+            else:
                 facts["variable", name] = _variable(name)
         elif kind == Trace.PATH and content[1] < Use.REPLACE:
             facts.setdefault(("listed" if content[1] is Use.LIST else "read", content[0]), content[2])
@@ -49,9 +83,11 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
             facts["written", path] = True
         if exists or uses[0] is Use.REMOVE:  # a scratch file that the item made and removed leaves nothing to protect
             facts["appended" if set(uses) == {Use.APPEND} else "replaced", path] = started
+        if ("replaced", path) in facts and (state := state_of(path)):
+            facts["left", path] = state
     for kind, path in [key for key, value in facts.items() if key[0] == "read" and value is None]:
         facts[kind, path] = accesses.stamp(path)  # a program that it has started may have made the file
-    return [(kind, name if kind == "variable" else movable(name), value) for (kind, name), value in facts.items()]
+    return [(kind, movable(name), value) for (kind, name), value in facts.items()]
 
 
 def changed(facts: Collection[Fact], gone: set[str], replaced: dict[str, int]) -> str | None:
@@ -65,13 +101,52 @@ def changed(facts: Collection[Fact], gone: set[str], replaced: dict[str, int]) -
     for kind, name, value in facts:
         if kind in _WRITES and replaced.get(name, 0) > times.get(name, 0):
             return f"an earlier item has since written {name!r}"
-        if kind == "variable" and _variable(name) != value:
+        if (kind == "variable" and _variable(name) != value) or (
+            kind == "setting" and _slow_hash(os.environ.get(name), value[0]) != value[1]
+        ):
             return f"the variable {name} of the environment has changed"
         if kind == "written" and name in gone:
             return f"the file {name!r}, which one wrote, is gone"
         if kind in ("read", "listed") and accesses.stamp(name, Use.LIST if kind == "listed" else Use.READ) != value:
             return f"{name!r} has changed"
     return None
+
+
+def places_of_states(key: bytes, facts: Collection[Fact]) -> dict[str, bytes]:
+    """Return, for each file that an item replaced, the key of the record that overrides its "left" fact."""
+    return {name: digest(key + ascii((name, at)).encode()) for kind, name, at in facts if kind == "replaced"}
+
+
+class LastWriters:
+    """Finds the files that several items of a run write, and the last item that replaces each.
+
+    Only that item has to run again if the file changes later. What the others left is expected to be gone.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[str, int] = {}  # the first item that was seen to write each file
+        self._last: dict[str, tuple[int, bytes]] = {}  # the last item that replaced it, and its `places_of_states` key
+        self._shared: set[str] = set()
+        self._lock = threading.Lock()
+
+    def note(self, index: int, key: bytes, facts: Collection[Fact], has_run: bool) -> list[bytes]:
+        """Note an item's writes. If it `has_run`, return the keys of the states that can no longer be compared."""
+        places, void = places_of_states(key, facts), list[bytes]()
+        with self._lock:
+            for name in (name for kind, name, _ in facts if kind in ("replaced", "appended")):
+                writers = [self._last[name]] if name in self._last else []
+                writers += [(index, places[name])] if name in places else []
+                if writers:
+                    self._last[name] = max(writers)
+                if self._first.setdefault(name, index) != index and has_run:
+                    self._shared.add(name)
+                    void += [place for _, place in writers]
+        return void
+
+    def final_states(self) -> dict[bytes, list[int] | None]:
+        """Return the present state of each file that several items have written, by its last item's key for it."""
+        with self._lock:
+            return {self._last[name][1]: state_of(name) for name in self._shared & self._last.keys()}
 
 
 class SharedPaths:

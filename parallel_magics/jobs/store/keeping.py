@@ -197,6 +197,7 @@ class Keeping:
         # Note the missing files now, since an item that has to run may recreate one before the others are looked up.
         ledger.gone_files.update(path for path in self.shared_paths.paths if not os.path.exists(path))
         self._pending: dict[int, _Pending] = {}
+        self._last_writers = facts.LastWriters()
         self._unapplied = deque[tuple[int, records.Writer, bytes]]()  # the index, writer and key of recent records
         self._used: set[records.RecordReader] = set()
         self._tally = words.StoreTally(work.describe, others[0].changed if others else [])
@@ -260,7 +261,7 @@ class Keeping:
             try:
                 record = self.bodies.open(body, key.seen)
                 details, used, draws = (record[4:] and record[4]) or (b"", (), ())
-                if used and reader not in self._changes and (why := self._why_stale(index, used)):
+                if used and reader not in self._changes and (why := self._why_stale(index, key, used)):
                     raise NotKept(why)
                 if details not in key.all_details and reader in self._of_format_2:
                     raise NotKept("an item has changed")
@@ -270,7 +271,8 @@ class Keeping:
                 is_ours = type(error) in (NotKept, LookupError)
                 self._tally.unusable = str(error) if is_ours else f"they cannot be opened ({headline(error)})"
                 continue
-            self._note_replaced(used)
+            if used:
+                self._note_writes(index, key, used, has_run=False)
             if used and self._tally.missing and reader not in self._changes:
                 self.shared_paths.note_early_use(index, used)
             if len(record) > 3:
@@ -282,14 +284,29 @@ class Keeping:
             return kept, len(body)
         return None
 
-    def _why_stale(self, index: int, used: Collection[facts.Fact]) -> str | None:
+    def _why_stale(self, index: int, key: ItemKey, used: Collection[facts.Fact]) -> str | None:
         """Return why a stored item that has used these files and variables must run again, or None if it need not."""
         self.shared_paths.note(index, used)
         after_others = self.shared_paths.why_stale(used) if self._tally.missing else None
-        return facts.changed(used, self.ledger.gone_files, self.ledger.replaced_files) or after_others
+        why = facts.changed(used, self.ledger.gone_files, self.ledger.replaced_files)
+        if why := why or after_others or self._why_overwritten(key, used):
+            # The item will replace its files again, which undoes what later items have written to them.
+            self.ledger.replaced_files.update({name: self._started for kind, name, _ in used if kind == "replaced"})
+        return why
 
-    def _note_replaced(self, used: Collection[facts.Fact]) -> None:
-        """Record when an item replaced its files, so that a later item that wrote one before then runs again."""
+    def _why_overwritten(self, key: ItemKey, used: Collection[facts.Fact]) -> str | None:
+        """Return a reason if a file that a stored item wrote has been changed, other than by the items after it."""
+        places = facts.places_of_states(key.digest, used)
+        for name, own in ((name, value) for kind, name, value in used if kind == "left"):
+            body = next(filter(None, (reader.read(places[name]) for reader in self._readers)), None)
+            if (state := json.loads(bytes(body)) if body else own) and not facts.is_as_left(name, state):
+                return f"the file {name!r}, which one wrote, has changed"
+        return None
+
+    def _note_writes(self, index: int, key: ItemKey, used: Collection[facts.Fact], has_run: bool) -> None:
+        """Record which files an item wrote and when, so that a later item that wrote one before then runs again."""
+        for place in self._last_writers.note(index, key.digest, used, has_run):
+            self._shelves[0].writer.add(place, b"null")
         replaced = self.ledger.replaced_files
         replaced.update({name: max(at, replaced.get(name, 0)) for kind, name, at in used if kind == "replaced"})
 
@@ -320,7 +337,7 @@ class Keeping:
             used = key.all_details[-1], tuple(facts.facts_of(traces, self._started)), tuple(draws)
             if used[1]:
                 self.shared_paths.note(index, used[1])
-                self._note_replaced(used[1])
+                self._note_writes(index, key, used[1], has_run=True)
             record = (*self.work.to_record(packet, index, key, item), tuple(item.drawn), used if any(used) else ())
             body = self.bodies.pack(
                 record if any(record[1:]) else record[:1], key.seen, item.is_flat and not item.drawn
@@ -421,6 +438,8 @@ class Keeping:
 
     def finish(self) -> Iterator[str]:
         """Write the waiting records, warn of items that could not be stored, and yield any message about damage."""
+        for place, state in () if self._is_void else self._last_writers.final_states().items():
+            self._shelves[0].writer.add(place, json.dumps(state).encode())
         self._flush()
         self.attend()
         readers = {*self._readers, *(shelf.reader for shelf in self._shelves)}

@@ -13,7 +13,15 @@ from urllib.parse import quote, quote_plus
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.transfer.attributes import attributes_of
 
-_NAME = re.compile(r"key|token|secret|passw|pwd|auth|credential|cookie", re.IGNORECASE)
+_NAME = re.compile(r"key|token|secret|pass(?:w|phrase|$)|pwd|auth|credential|cookie", re.IGNORECASE)
+# These match the names of environment variables: a sure secret, a secret or a setting, and a sure setting.
+_OF_A_SECRET = re.compile(
+    r"secret|pass(?:w|phrase)|(?<![a-z])pass$|pwd|credential|cookie|(?:api|access|auth|private)_?(?:key|token)", re.I
+)
+_OF_EITHER = re.compile(r"(?:keys?|tokens?|auth|authorization)(?![a-z])", re.IGNORECASE)
+_OF_A_SETTING = re.compile(r"_(?:col|columns?|count|enabled|field|length|limit|method|mode|size|type)$", re.IGNORECASE)
+# A value that no service would issue as a key: a short one, a few words, or a file's name.
+_PLAIN = re.compile(r".{,11}|[a-z_., ]+\d{,4}|.*\.[a-z]{2,7}", re.IGNORECASE)
 _LOOK = re.compile(rb"(?:Bearer|Basic) \S+|(?:sk|hf|gh[a-z]|xox[a-z])[-_][\w-]{8,}|AKIA\w+|\w+://\S*:\S+@\S+")
 _CREDENTIALS = re.compile(rb"[Aa]uthorization|Bearer |[Aa]pi[-_]?[Kk]ey|[?&](?:key|\w*token)=|[Ss]et-[Cc]ookie")
 _SPACE = re.compile(rb"\s|%20|\w\+\w+\+\w")  # also as it is quoted in a URL
@@ -83,12 +91,24 @@ def _unlikeness(text: bytes) -> tuple[bool, bool, int]:
     return not _LOOK.fullmatch(text), bool(_SPACE.search(text)), -len(text)
 
 
-def is_secret_variable(name: str) -> bool:
-    """Return whether an environment variable's name suggests a key or a password. The shell's `PWD` is a folder.
+def may_be_secret(name: str, value: str) -> bool:
+    """Return whether anything in an environment variable's name or value suggests a secret. `PWD` is a folder.
 
-    Such a variable's value is cut out of records, and a change to it does not make a kept item run again.
+    Such a value is cut out of records, and is never stored as a hash that is quick to compute.
     """
-    return bool(_NAME.search(name)) and name not in ("PWD", "OLDPWD")
+    is_named = bool(_NAME.search(name)) and name not in ("PWD", "OLDPWD")
+    return is_named or bool(_LOOK.fullmatch(value.encode(errors="surrogateescape")))
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    """Return whether an environment variable is a key or a password, so that a change to it does not affect results.
+
+    A name such as `SORT_KEY` or `SERVICE_KEY` does not tell, so then the value decides.
+    """
+    if not may_be_secret(name, value) or _OF_A_SETTING.search(name):
+        return False
+    is_plain = _PLAIN.fullmatch(value) and not _LOOK.fullmatch(value.encode(errors="surrogateescape"))
+    return bool(_OF_A_SECRET.search(name) or (_OF_EITHER.search(name) and not (value and is_plain)))
 
 
 def has_credentials(data: bytes) -> bool:
@@ -100,7 +120,7 @@ class Secrets:
     """Collects the strings of a job's shared data and the environment's keys, to cut them out of records."""
 
     def __init__(self, values: Mapping[str, object], literals: Iterable[str]) -> None:
-        of_environment = {name: value for name, value in os.environ.items() if is_secret_variable(name)}
+        of_environment = {name: value for name, value in os.environ.items() if may_be_secret(name, value)}
         found = [each for name, value in {**of_environment, **values}.items() for each in _texts(name, value)]
         found += [each for text in literals for each in _texts("", text) if each[1]]
         found += [(form.encode(), True) for text, is_secret in found if is_secret for form in _in_urls(text)]
