@@ -19,7 +19,7 @@ def per_worker(factory: Callable[[], T]) -> Callable[[], T]:
         session = pm.per_worker(requests.Session)
         pm.map(lambda url: session().get(url).status_code, urls)
 
-    The object is made again once the factory, or a variable or a file that it reads, has changed.
+    The object is made again once the factory, a variable or a file that it reads, or the current folder has changed.
     """
     if not callable(factory):
         raise TypeError(f"per_worker takes a function that makes the object, not a {type(factory).__name__}")

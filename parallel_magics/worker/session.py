@@ -220,6 +220,7 @@ class Session:
         for attachment in self.scope.attachments[attachments:]:
             attached.attach(attachment, self.undo)
         variables, self.scope.received = self.scope.received, {}
+        resident.received.update(variables)
         numbers = references.number(copies, references.SHARED, len(self.objects))
         self.objects += copies
         self._note_dataframes(copies)
@@ -342,6 +343,7 @@ class Session:
         """End the job, and free its shared data now, since its functions and namespace form a reference cycle."""
         self.undo.close()
         self.runner, self.away = None, {}
+        resident.received.clear()
         if resident.built:  # `per_worker` objects may still use this job's globals and handles
             return
         data_cache.put_back({number: tree for number, tree in self._trees.items() if number in self.spec.trees})
