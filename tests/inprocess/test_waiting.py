@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from tests.support.serial import compare
 from tests.support.server import Server
 
 CLIENTS = """
@@ -332,3 +333,55 @@ def test_all_calls_are_in_flight_under_a_short_outer_loop_and_inside_a_call(note
     notebook.run("%%parallel --io 6\nmore = tuple([await meet(n) for n in range(6)]).count(3)")
     notebook.run("assert out == [*range(6)] * 2 and more == 1 and 'the_awaited_values' not in dir()")
     assert "do not reach them" in notebook.run("%%parallel --io 2\nout = await asyncio.gather(asyncio.sleep(0))").stderr
+
+
+UNEVEN = """
+    import asyncio, threading, pandas as pd
+    from pathlib import Path
+    LOG, rows, lock = Path("log"), pd.DataFrame(columns=["n"]), threading.Lock()
+    def ask(n): return time.sleep(0.03 * ((7 - n) % 3)) or n
+    async def ask_async(n): return await asyncio.sleep(0.03 * ((7 - n) % 3), n)
+    def append(n, is_first=False):
+        with open(LOG, "a") as file: file.write("header " * is_first + f"{n} ")
+    def if_missing(n): append(n, not os.path.exists(LOG))
+    def if_empty(n): append(n, not LOG.exists() or LOG.stat().st_size == 0)
+    def at_start(n):
+        with open(LOG, "a") as file: file.write("header " * (file.tell() == 0) + f"{n} ")
+    def afresh(n): append(n) if n else LOG.write_text("header ")
+    def locked(n):
+        with lock: append(n)
+    def own(n):
+        with open(f"{n}.txt", "a") as file: file.write("header " * (file.tell() == 0))
+        append(Path(f"{n}.txt").read_text())
+    def add_row(n): rows.loc[len(rows)] = [n]
+    def add_counted(n):
+        count = len(rows)
+        rows.at[count, "n"] = n + count
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [f"{helper}(ask(n))" for helper in ("if_missing", "if_empty", "at_start", "locked", "add_row", "add_counted")]
+    + [f"{helper}(await ask_async(n))" for helper in ("append", "at_start", "afresh", "own")],
+)
+def test_a_helper_adds_to_a_file_or_a_dataframe_in_order(notebook, body):
+    compare(notebook, UNEVEN, f"for n in range(8): {body}", "rows.n.tolist()", "--io 4")
+
+
+@pytest.mark.parametrize(("helper", "told"), [("if_missing", "not in turn"), ("add_row", "may be in the wrong order")])
+def test_tasks_that_cannot_keep_the_order_are_warned_of(notebook, helper, told):
+    notebook.run(UNEVEN)
+    assert told in notebook.parallel(f"for n in range(8): {helper}(await ask_async(n))", "--io 4").stderr
+
+
+def test_calls_do_not_wait_to_read_a_column_or_look_for_a_file_that_is_not_shared(notebook, server):
+    notebook.run("""
+        import pandas as pd
+        rows = pd.DataFrame({"n": range(12), "page": ""})
+        def fill(n):
+            if not os.path.exists(f"{n}.json"): rows.loc[n, "page"] = fetch(rows.loc[n, "n"], wait=0.1)
+            with open("log", "a") as file: file.write(".")
+    """)
+    assert not notebook.parallel("for n in range(12): fill(n)\nassert list(rows.page) == pages", "--io 6").stderr
+    assert server.most >= 3

@@ -16,9 +16,11 @@ from parallel_magics.transfer.recompiling import FunctionSource, source_of
 MARK = "\0shared data"  # a placeholder constant, replaced by a `SharedUses` after compiling
 _ADDING = frozenset({"append", "appendleft", "extend", "extendleft", "add", "update"})
 CHANGING = _ADDING | {"clear", "discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
+_INDEXERS = ("loc", "iloc", "at", "iat")
 _OPERATORS = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.BitOr: "ior"}
 
 Variable = tuple[str, str]  # "global", "local" or "attribute", and a name
+Columns = dict[Variable, set[str | None]]  # the changed columns of each dataframe; None stands for any
 
 
 class Helper:
@@ -29,8 +31,13 @@ class Helper:
         self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self._given = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars}
         self.added_to, self.changed, self.rebound, self.used = (set[Variable]() for _ in range(4))
+        # What it changes in the way that one changes a dataframe, with the column if the code names a single one.
+        self.stored_columns: set[tuple[Variable, str | None]] = set()
         for statement in source.body:
             self._read(statement)
+            for owner, column in (change for node in ast.walk(statement) for change in _dataframe_changes(node)):
+                if variable := self.variable(owner):
+                    self.stored_columns.add((variable, column))
 
     @classmethod
     def of(cls, function: FunctionType) -> "Helper | None":
@@ -91,13 +98,33 @@ class Helper:
         for part in parts:
             self._read(part)
 
-    def rewritten(self, variables: set[Variable], rebound: set[Variable]) -> Any:
+    def rewritten(self, variables: set[Variable], rebound: set[Variable], columns: Columns) -> Any:
         """Return new code for the function, which uses `variables` through `SharedUses`.
 
         `rebound` names the variables that some function reassigns, and so must be looked up in the call's turn.
         """
-        rewriter = _VariableRewriter(self, variables, rebound)
+        rewriter = _VariableRewriter(self, variables, rebound, columns)
         return self._source.compiled_with([rewriter.visit(each) for each in copy.deepcopy(self._source.body)])
+
+
+def _cell_of(node: ast.AST) -> tuple[ast.expr, str | None] | None:
+    """Return `frame` and the column's name, if it is a constant, for a node such as `frame.loc[row, "name"]`."""
+    match node:
+        case ast.Subscript(ast.Attribute(frame, "loc" | "at"), ast.Tuple([_, ast.Constant(str(column))])):
+            return frame, column
+        case ast.Subscript(ast.Attribute(frame, indexer)) if indexer in _INDEXERS:
+            return frame, None
+    return None
+
+
+def _dataframe_changes(node: ast.AST) -> Iterator[tuple[ast.expr, str | None]]:
+    """Yield what the node would change if that were a dataframe, with the column if only a named one changes."""
+    match node:
+        case ast.Subscript(owner, _, ast.Store() | ast.Del()):
+            yield _cell_of(node) or (owner, None)
+        case ast.Call(ast.Attribute(owner, name), _, named):
+            if name in ("insert", "pop", "update") or any(each.arg == "inplace" for each in named):
+                yield owner, None
 
 
 def _call(method: str, *arguments: ast.expr) -> ast.Call:
@@ -108,8 +135,8 @@ def _call(method: str, *arguments: ast.expr) -> ast.Call:
 class _VariableRewriter(ast.NodeTransformer):
     """Rewrites each use of a shared variable in one function to go through `SharedUses`."""
 
-    def __init__(self, helper: Helper, variables: set[Variable], rebound: set[Variable]) -> None:
-        self._helper, self._variables, self._rebound = helper, variables, rebound
+    def __init__(self, helper: Helper, variables: set[Variable], rebound: set[Variable], columns: Columns) -> None:
+        self._helper, self._variables, self._rebound, self._columns = helper, variables, rebound, columns
 
     def _is_shared(self, node: ast.AST) -> bool:
         return self._helper.variable(node) in self._variables
@@ -118,11 +145,22 @@ class _VariableRewriter(ast.NodeTransformer):
         """Return whether the node is a shared variable that is never rebound, and so may be looked up at any time."""
         return self._is_shared(node) and self._helper.variable(node) not in self._rebound
 
+    def _is_dataframe(self, node: ast.AST) -> bool:
+        """Return whether the node names a dataframe that some function changes in place."""
+        return self._helper.variable(node) in self._columns and isinstance(node.ctx, ast.Load)  # type: ignore[attr-defined]
+
     def visit(self, node: Any) -> Any:
         return ast.copy_location(self._replacement(node) or self.generic_visit(node), node)
 
     def _replacement(self, node: Any) -> Any:
         """Return the node rewritten to go through `SharedUses`, or None if only its children may need that."""
+        if (cell := _cell_of(node)) and self._is_dataframe(cell[0]) and cell[1] is not None:
+            changed = self._columns[self._helper.variable(cell[0])]  # type: ignore[index]
+            if changed.isdisjoint({None, cell[1]}):  # no call changes this column, so any may read it at once
+                node.slice = self.visit(node.slice)
+                return node
+        if self._is_dataframe(node):
+            return _call("dataframe", self.generic_visit(node))  # type: ignore[arg-type]
         if (addition := self._helper.addition(node)) and self._is_shared(addition[0]):
             return self._put_off(node, *addition)
         match node:

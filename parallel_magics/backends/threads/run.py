@@ -21,7 +21,15 @@ from parallel_magics.backends.threads.routing import Routing
 from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.backends.threads.unfinished import UnfinishedCalls
 from parallel_magics.callbacks import do_nothing
-from parallel_magics.errors import ParallelError, UnsafeLoop, add_note, describe_item, hide_our_frames, warn
+from parallel_magics.errors import (
+    ParallelError,
+    ParallelWarning,
+    UnsafeLoop,
+    add_note,
+    describe_item,
+    hide_our_frames,
+    warn,
+)
 from parallel_magics.jobs import failures
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.reporting.progress import counted
@@ -46,6 +54,10 @@ _TURN = 0.02  # seconds to spend at a time on items that the store already has
 _LANES = 16  # rows in the timeline
 _INDEX = operator.attrgetter("index")
 _REUSED = "The input overwrites each item with the next, while threads still use it. Make it yield copies."
+_ROWS_OUT_OF_TURN = (
+    "Items {} and {} have used a dataframe out of turn while rows were added to it, so its rows may be in the wrong "
+    "order.\nReturn each row from your function, and add it in the loop's body."
+)
 
 
 class ThreadRun(Run):
@@ -67,10 +79,10 @@ class ThreadRun(Run):
         self._finished: dict[int, Attempt] = {}  # saved if a resume would drop their results
         self.failed_records: dict[int, list[Any]] = {}  # what each failed iteration had recorded
         self._usual, self._told = 0.0, set[int]()  # an item's usual seconds, and the items reported as stalled
-        self._is_input_checked = self.feed.stored
+        self._is_input_checked, self._has_told_of_rows = self.feed.stored, False
         self._turns = Turns(self.ledger.position, may_wait=not (work.awaits or shared_data.has_locks(work.helpers)))
         self._turns.running, self._patches, self._told_paths = self._running, Patches(), set[str]()
-        work.listener = self._files = CallAccesses(self._turns, is_kept=bool(spec.options.keep))
+        work.listener = self._files = CallAccesses(self._turns, work.helpers, is_kept=bool(spec.options.keep))
         accesses.watch_in_kernel(self._patches, vars(sys.modules["__main__"]))
         shared_data.rewrite_helpers(work, self._turns, self._patches)
         self._is_reading_kept = False  # True if reading from the store paused only to let the job catch up
@@ -148,7 +160,10 @@ class ThreadRun(Run):
         return len(self._running) < self._limit or (is_due and any(each.is_waiting for each in self._running.values()))
 
     def _warn(self) -> None:
-        """Warn of the files that calls have used in the wrong order, for the first few paths."""
+        """Warn of the files that calls have used in the wrong order, for the first few paths, and of dataframes."""
+        if (items := self._turns.grown_out_of_turn) and not self._has_told_of_rows:
+            self._has_told_of_rows = True
+            warn(ParallelWarning(_ROWS_OUT_OF_TURN.format(*items)))
         while self._files.too_late:
             conflict = self._files.too_late.popleft()
             if conflict.path not in self._told_paths and len(self._told_paths) < reasons.MOST_CONFLICTS_TOLD:

@@ -7,18 +7,19 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 from parallel_magics.backends.threads import calls
 from parallel_magics.backends.threads.calls import Attempt, AttemptState, ThreadWork
-from parallel_magics.backends.threads.helpers import CHANGING, MARK, Helper, Variable, helpers_of
+from parallel_magics.backends.threads.helpers import CHANGING, MARK, Columns, Helper, Variable, helpers_of
 from parallel_magics.backends.threads.turns import Turns
 from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data
 from parallel_magics.transfer.callees import Callees
-from parallel_magics.transfer.kinds import loaded
+from parallel_magics.transfer.kinds import dataframe_types, loaded
 from parallel_magics.transfer.names import changed_in_place, names_in
 from parallel_magics.transfer.origin import code_of
 from parallel_magics.transfer.recompiling import with_constants
@@ -38,7 +39,7 @@ def _may_change(code: Callees) -> bool:
     """Return whether the code might change shared data. This quick test spares most functions from being parsed."""
     found = [names_in(code_of(each)) for each in code.functions]
     has_stores = any(each.written or each.stored_into or each.stored_attributes for each in found)
-    return has_stores or any(type(each) in _CONTAINERS for each in code.objects)
+    return has_stores or any(type(each) in _CONTAINERS or isinstance(each, dataframe_types()) for each in code.objects)
 
 
 def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
@@ -67,11 +68,17 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
             containers |= found
         if is_counted and variable[0] == "global":  # `+=` gives it a new object
             rebound.add(variable)
+    columns: Columns = {}
+    frames = {id(each): _Rows(len(each)) for each in code.objects if isinstance(each, dataframe_types())}
+    for variable, column in (each for helper in helpers for each in helper.stored_columns):
+        values = [each.get(variable[1]) for each in holders.get(variable[0], ())]
+        if variable not in variables and frames and (variable[0] == "local" or any(id(v) in frames for v in values)):
+            columns.setdefault(variable, set()).add(column)
     tables, owner_ids = dict[int, _Table](), set(map(id, owners))
-    for helper in (each for each in helpers if not variables.isdisjoint(each.added_to | each.used)):
-        uses = SharedUses(turns, helper.function.__globals__, containers, owner_ids, tables)
+    for helper in (each for each in helpers if (variables | columns.keys()) & (each.added_to | each.used)):
+        uses = SharedUses(turns, helper.function.__globals__, containers, owner_ids, tables, frames)
         with cpython.ignoring_warnings():  # the compiler warns about the placeholder
-            made = helper.rewritten(variables, rebound)
+            made = helper.rewritten(variables, rebound, columns)
         if made:
             function = helper.function
             patches.on_undo(
@@ -118,6 +125,14 @@ class _Table:
         self.own: dict[int, dict[Any, Any]] = {}  # each item's deferred stores; `_ABSENT` for an unknown value
 
 
+@dataclass
+class _Rows:
+    """What shows that calls which cannot wait have added rows to a dataframe out of turn."""
+
+    at_start: int  # how many it had
+    last_user: int = -1  # the latest item that has used it
+
+
 class SharedUses:
     """The operations that rewritten code calls to use shared data in order.
 
@@ -125,8 +140,15 @@ class SharedUses:
     """
 
     def __init__(
-        self, turns: Turns, home: dict[str, Any], containers: set[int], owners: set[int], tables: dict[int, _Table]
+        self,
+        turns: Turns,
+        home: dict[str, Any],
+        containers: set[int],
+        owners: set[int],
+        tables: dict[int, _Table],
+        frames: dict[int, _Rows],
     ) -> None:
+        self._frames = frames
         self._turns, self._home, self._containers, self._owners, self._tables = turns, home, containers, owners, tables
 
     def in_turn(self, value: Any) -> Any:
@@ -138,6 +160,17 @@ class SharedUses:
     def use(self, container: Any) -> Any:
         """Return the container, after waiting for the current call's turn if it is shared."""
         return self.in_turn(container) if id(container) in self._containers else container
+
+    def dataframe(self, frame: Any) -> Any:
+        """Return a dataframe that calls change, in the call's turn. If the call cannot wait, note any wrong order."""
+        if not ((call := calls.current.get()) and (rows := self._frames.get(id(frame)))):
+            return frame
+        if self._turns.can_wait(call):
+            return self.in_turn(frame)
+        if rows.last_user > call.index and len(frame) != rows.at_start:
+            self._turns.grown_out_of_turn = call.index, rows.last_user
+        rows.last_user = max(call.index, rows.last_user)
+        return frame
 
     def owner(self, owner: Any) -> Any:
         """Return the object whose attribute is about to be used, after waiting for the call's turn if it is shared."""

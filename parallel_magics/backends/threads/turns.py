@@ -39,6 +39,7 @@ class Turns:
         self.position, self.may_wait, self.changed = position, may_wait, threading.Condition()
         self.running: dict[int, Attempt] = {}  # the run's own dict of running calls
         self.late_events: deque[OutputEvent] = deque()  # from `put_off_for`, for the run to add to the output
+        self.grown_out_of_turn: tuple[int, int] | None = None  # two items that added rows to a dataframe too early
         self._is_over = False
 
     def advance(self, position: int) -> None:
@@ -70,6 +71,10 @@ class Turns:
         call.owed.append(once := _Once(action, self.changed))
         self.late_events.append(OutputEvent(call.index, 0, LATER, once))
 
+    def can_wait(self, call: Attempt) -> bool:
+        """Return whether the call may block. A task may not, even if it began in a thread."""
+        return self.may_wait and type(call.runner) is int
+
     def wait(self, call: Attempt, condition: Callable[[], bool]) -> None:
         """Wait until the condition holds, or the call's turn has come.
 
@@ -78,7 +83,7 @@ class Turns:
         with self.changed:
             call.is_waiting, since, position = True, time.perf_counter(), self.position
             self.changed.notify_all()
-            while self.may_wait and type(call.runner) is int and not (self._is_over or self.position >= call.index):
+            while self.can_wait(call) and not (self._is_over or self.position >= call.index):
                 since, position = (since if position == self.position else time.perf_counter()), self.position
                 if condition() or time.perf_counter() > since + _PATIENCE:
                     break
