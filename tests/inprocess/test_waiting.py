@@ -375,11 +375,12 @@ def test_tasks_that_cannot_keep_the_order_are_warned_of(notebook, helper, told):
     assert told in notebook.parallel(f"for n in range(8): {helper}(await ask_async(n))", "--io 4").stderr
 
 
-def test_calls_do_not_wait_to_read_a_column_or_look_for_a_file_that_is_not_shared(notebook, server):
+def test_calls_do_not_wait_to_append_to_read_a_column_or_to_look_for_a_file_of_their_own(notebook, server):
     notebook.run("""
         import pandas as pd
         rows = pd.DataFrame({"n": range(12), "page": ""})
         def fill(n):
+            with open("begun", "a") as file: file.write(".")
             if not os.path.exists(f"{n}.json"): rows.loc[n, "page"] = fetch(rows.loc[n, "n"], wait=0.1)
             with open("log", "a") as file: file.write(".")
     """)

@@ -60,7 +60,7 @@ class CallAccesses:
             UsageListener(call.emit).on_variable(name, is_set, by_user)
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
-        """Keep the current call's use of a path in order, by waiting or, if it cannot, by diverting an append."""
+        """Keep the current call's use of a path in order, by waiting for earlier calls or by diverting an append."""
         if not (call := calls.current.get()) or use is Use.MAKE_FOLDER:
             return None
         if self._is_kept:
@@ -77,7 +77,8 @@ class CallAccesses:
         if use is Use.APPEND and (later_item := self._seen_by.get(path, -1)) > call.index:
             self.too_late.append(FileConflict(path, call.index, later_item, False))
         stamp, can_wait = accesses.stamp(path), self._turns.can_wait(call)
-        if use is Use.APPEND and opens and not (can_wait or call.has_turn):
+        only_appends = own in (None, Use.APPEND) and not self._asks_position  # so the file's content cannot matter
+        if use is Use.APPEND and opens and not call.has_turn and (only_appends or not can_wait):
             if not stamp:
                 self._made_by[path] = call.index
             return functools.partial(self._divert, call, path)
