@@ -103,18 +103,30 @@ def warning_filters_changed() -> None:
     _NOTE_CHANGES["_filters_mutated"]()
 
 
+_ignoring, _ignoring_lock, _end_of_ignoring = 0, threading.RLock(), contextlib.ExitStack()
+
+
 @contextlib.contextmanager
 def ignoring_warnings() -> Iterator[None]:
     """Ignore all warnings in the block.
 
     A plain `catch_warnings` makes Python forget which warnings it has shown, so that the user's would appear again.
+    Two that overlap in different threads would also leave the filter in place, so overlapping blocks share one.
     """
-    vars(warnings).update(dict.fromkeys(_NOTE_CHANGES, do_nothing))
+    global _ignoring
+    with _ignoring_lock:
+        _ignoring += 1
+        if _ignoring == 1:
+            vars(warnings).update(dict.fromkeys(_NOTE_CHANGES, do_nothing))
+            _end_of_ignoring.callback(vars(warnings).update, _NOTE_CHANGES)
+            _end_of_ignoring.enter_context(warnings.catch_warnings(action="ignore"))
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     finally:
-        vars(warnings).update(_NOTE_CHANGES)
+        with _ignoring_lock:
+            _ignoring -= 1
+            if not _ignoring:
+                _end_of_ignoring.close()
 
 
 def _store_locals(frame: FrameType) -> None:
