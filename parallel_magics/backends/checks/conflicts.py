@@ -43,7 +43,7 @@ class KernelFiles(NamedTuple):
         return any(re.search(each, path) for each in (*self.written, *(self.read if use >= Use.REPLACE else ())))
 
 
-ANY_FILES = KernelFiles(written=[""])
+NO_FILES, ANY_FILES = KernelFiles(), KernelFiles(written=[""])
 
 
 def name_of(path: str) -> str:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Protocol
 
 from parallel_magics.backends.checks import reasons
-from parallel_magics.backends.checks.conflicts import FileConflict, FileConflicts, KernelFiles, name_of
+from parallel_magics.backends.checks.conflicts import NO_FILES, FileConflict, FileConflicts, KernelFiles, name_of
 from parallel_magics.backends.checks.draws import DrawChain, KernelDraws
 from parallel_magics.backends.checks.edits import Originals
 from parallel_magics.backends.checks.files import ChangedFiles
@@ -42,7 +42,7 @@ class CheckSettings:
     may_record: Callable[[str, list[Part]], bool]  # whether nothing but the items uses these parts of a variable
     repeats_failures: bool = False  # the kernel reruns a failed item, and so raises what plain Python would
     draws: KernelDraws | None = None  # None if the items get random numbers of their own
-    kernel_files: KernelFiles | None = None  # the files that ordered statements may use before a worker's code does
+    kernel_files: KernelFiles = NO_FILES  # the files that ordered statements may use before a worker's code does
     may_pack_in_bulk: bool = False  # quick items may be packed together; changing one then costs a run
     longest_block: int = 1  # quick items may share a block, if no random numbers depend on where blocks begin
     repeats: Repeat | None = None  # asks a worker to run one item twice, to reveal hidden random draws
@@ -157,8 +157,7 @@ class Traces:
 
     def _is_too_early(self, offset: int, path: str, use: Use) -> bool:
         """Return whether a worker has used a path that an earlier, ordered statement of its iteration may use too."""
-        files = self._settings.kernel_files
-        return bool(offset and files and files.may_conflict_with(path, use))
+        return bool(offset) and self._settings.kernel_files.may_conflict_with(path, use)
 
     def forget(self, items: range) -> None:
         """Drop the traces of items that are about to be retried."""

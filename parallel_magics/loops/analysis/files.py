@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 
-from parallel_magics.backends.checks.conflicts import KernelFiles
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import called, rewritten, substituted
@@ -139,10 +138,10 @@ class Files:
                     found += [] if any(index.is_inside(each, ast.withitem) for each in binders) else [path]
         return found
 
-    def of_kernel(self, statements: list[ast.stmt]) -> KernelFiles:
-        """Return what the names may be of the files that these ordered statements write and read directly."""
+    def of_kernel(self, statements: list[ast.stmt]) -> tuple[list[str], list[str]]:
+        """Return patterns for the paths that these ordered statements write directly, and for those that they read."""
         made = calls_in(*statements)
-        return KernelFiles(self._patterns(self._written(made)), self._patterns(self._read(made)))
+        return self._patterns(self._written(made)), self._patterns(self._read(made))
 
     def _patterns(self, paths: list[ast.expr]) -> list[str]:
         """Return a regular expression for the end of each path, which allows for a suffix such as `np.save` adds."""

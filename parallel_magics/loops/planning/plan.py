@@ -1,10 +1,10 @@
 """The `Plan`, which says which parts of a loop run in workers and which in the kernel."""
 
 import ast
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from parallel_magics.backends.checks.conflicts import KernelFiles
 from parallel_magics.loops.analysis.carried import Objects
 from parallel_magics.loops.analysis.columns import ReadColumns
 from parallel_magics.loops.analysis.facts import Path
@@ -50,7 +50,8 @@ class Plan:
     makes_calls: bool = True  # the worker's code may make a call that is not known to be quick
     uses: set[str] = field(default_factory=set)  # the outer variables that the loop uses, directly or through functions
     kernel_uses: set[str] = field(default_factory=set)  # the variables that the steps and the prologue use
-    kernel_files: KernelFiles | None = None  # the files that steps use directly, if a worker's calls follow them
+    # Patterns for the paths that steps write directly and for those that they read, if a worker's calls follow them.
+    kernel_files: tuple[Sequence[str], Sequence[str]] = (), ()
     columns: list[ReadColumns] = field(default_factory=list)  # dataframe columns of which workers read copies
     skip: Skip | None = None  # a test that skips iterations, which workers make on copies and the kernel repeats
     # Variables whose attributes or entries each worker sets for itself.

@@ -12,7 +12,7 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.backends.checks import comparison
-from parallel_magics.backends.checks.conflicts import ANY_FILES
+from parallel_magics.backends.checks.conflicts import ANY_FILES, KernelFiles
 from parallel_magics.backends.checks.draws import KernelDraws
 from parallel_magics.backends.checks.reasons import ONE_CPU, SLOW_COPIES
 from parallel_magics.backends.checks.traces import CheckSettings
@@ -238,7 +238,7 @@ class SplitLoop:
             may_record=functools.partial(loop.may_record, program),
             repeats_failures=bool(plan.skip) or not (loop.is_explicit or program.leaves_traces),
             draws=draws if options.seed is None else None,
-            kernel_files=ANY_FILES if program.kernel_uses_files else plan.kernel_files,
+            kernel_files=ANY_FILES if program.kernel_uses_files else KernelFiles(*plan.kernel_files),
             is_early=loop.is_early,
             longest_block=self._longest_block(choice.workers) if foresight.matches_plain_python(options) else 1,
             may_pack_in_bulk=foresight.matches_plain_python(options)
