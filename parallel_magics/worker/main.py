@@ -251,6 +251,9 @@ class _Worker:
         session = self._sessions[command.job]
         segment, answer, findings = Segment(), None, Findings()
         if command.reply:
+            if command.question is not None and session.unopened:  # no chunk has loaded this data
+                with contextlib.suppress(BaseException):
+                    self._prepare(session)
             if (self._home or command.question is not None) and session.runner:
                 self._activate(session)
             session.check(force=True)

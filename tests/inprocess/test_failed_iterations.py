@@ -6,12 +6,18 @@ from unittest import mock
 
 import pytest
 
-import parallel_magics as pm
-from parallel_magics.loops.runtime import finals
+from parallel_magics.loops.runtime import reruns
 from parallel_magics.loops.runtime.playback import Playback
 from parallel_magics.loops.runtime.split import SplitLoop
 from tests.inprocess.test_generated_forms import searching
-from tests.inprocess.test_generated_loops import HEADER, TRIP, in_parallel, no_search_for_patches, outcome  # noqa: F401
+from tests.inprocess.test_generated_loops import (
+    HEADER,
+    TRIP,
+    in_parallel,
+    no_search_for_patches,  # noqa: F401
+    outcome,
+    stop_and_resume,
+)
 
 FAILS = "cells[7 * (i == 4)] += 1"  # an ordered statement that raises in the kernel, in iteration 4
 
@@ -86,7 +92,7 @@ def test_a_call_does_not_get_ahead_of_an_earlier_call_in_its_statement(call):
 )
 def test_an_iteration_is_repeated_only_if_that_is_needed_and_safe(body):
     source = f"import os\n{HEADER}\n{textwrap.indent(body, '    ')}"
-    with mock.patch.object(finals, "Rerun") as rerun:
+    with mock.patch.object(reruns, "Rerun") as rerun:
         assert outcome(functools.partial(in_parallel, source, chunk=3)).error
     assert not rerun.called
 
@@ -132,31 +138,57 @@ def test_a_file_that_the_failed_iteration_writes_in_the_kernel_is_not_undone_wit
 
 def test_a_second_error_after_a_resume_leaves_the_values_of_the_iteration_before():
     source = f"{HEADER}\n    trip(i)\n    out.append(picky(i))\n    tmp = [slow(x)]\n    import math as maths"
-
-    def stop_and_resume(namespace):
-        exec(f"{TRIP}\n_armed = 0", namespace)
-        with pytest.raises(ZeroDivisionError):
-            in_parallel(source, namespace, 1)
-        namespace["_armed"] = None
-        pm.last_job().resume()
-
-    assert outcome(stop_and_resume) == outcome(functools.partial(exec, f"{TRIP}\n_armed = None\n{source}"))
+    expected = outcome(functools.partial(exec, f"{TRIP}\n_armed = None\n{source}"))
+    assert outcome(functools.partial(stop_and_resume, source, chunk=1, armed=0)) == expected
 
 
-def test_an_object_from_the_prologue_keeps_the_change_that_the_failed_iteration_made():
-    compare(
-        "for j in range(x % 3):\n    tmp = [constants[i % 3]]; out.extend(tmp); grow(tmp)\n"
-        "rows.append(box.log); box.bump(slow(len(tmp)))\nout.append(picky(total + i))\ntmp = [x]",
-        timeout=60,
-    )
+RUN_EARLIER = [
+    f"a = slow(x)\n{FAILS}\na = slow(a)",
+    f"tmp = [slow(x)]\n{FAILS}\ntmp.append(1)",
+    f"a = box.bump(1)\n{FAILS}\na = box.bump(1)",
+    f"random.seed(x); a = random.random()\n{FAILS}\na = random.random()",
+    f"a = slow(x)\n{FAILS}\ntmp = {{slow(x): i}}\nb = slow(a)",
+    f"if i in (2, 5, 6): tmp = {{slow(x): i}}\n{FAILS}",
+]
 
 
-def test_a_function_that_a_worker_would_define_may_change_shared_data_in_the_kernel():
-    source = f"""{HEADER}
-    a = x
-    out.append(picky(3 * (i == 2) + 4 * len(out)) + note(roll()))
-    def local(k): return k + box.bump(1)
-    a = local(i)
-    def local(k): return k + scaled(i)
-    a = local(i)"""
-    assert outcome(functools.partial(in_parallel, source, chunk=None)) == outcome(functools.partial(exec, source))
+@pytest.mark.parametrize("body", RUN_EARLIER)
+def test_an_iteration_that_had_finished_before_a_resume_is_run_again(body):
+    source = f"{HEADER}\n    trip(i)\n{textwrap.indent(body, '    ')}"
+    expected = outcome(functools.partial(exec, f"{TRIP}\n_armed = None\n{source}"))
+    assert outcome(functools.partial(stop_and_resume, source, chunk=1, armed=0)) == expected
+
+
+@pytest.mark.parametrize("body", RUN_EARLIER)
+def test_a_kept_iteration_is_run_again_although_no_worker_has_the_job(body, tmp_path):
+    source = f"{HEADER}\n{textwrap.indent(body, '    ')}"
+    run = functools.partial(in_parallel, chunk=3, keep=str(tmp_path))
+    assert not outcome(functools.partial(run, f"cells += [0]\n{source}")).error
+    assert outcome(functools.partial(run, source)) == outcome(functools.partial(exec, source))
+
+
+def test_a_kept_iteration_is_not_run_again_for_a_value_that_the_store_has(tmp_path):
+    for _ in range(2):
+        with mock.patch.object(reruns, "Rerun") as rerun:
+            compare(f"a = slow(x)\n{FAILS}\nb = slow(a)", keep=str(tmp_path))
+    assert not rerun.called
+
+
+LATE = "import time\ndef late(i): time.sleep(0.1 * (i == 3)); return picky(3 * (i == 3))"
+
+
+@pytest.mark.parametrize("line", ["tmp = np.arange(slow(i))", "def local(k): return k + roll()", "tmp = {i: box}"])
+@pytest.mark.parametrize("failing", ["out.append(late(i))", "out.append(slow(i) + cells[7 * (i == 3)])"])
+def test_a_variable_keeps_its_value_from_the_iteration_before_although_workers_have_gone_on(failing, line):
+    source = f"{LATE}\n{HEADER}\n    {failing}\n    {line}"
+    assert outcome(functools.partial(in_parallel, source, chunk=1)) == outcome(functools.partial(exec, source))
+
+
+@pytest.mark.parametrize("line", ["save(i, x)", "a = noise()"])
+def test_a_kept_iteration_is_not_run_to_its_end_again_if_it_writes_or_draws_other_numbers(line, tmp_path, capsys):
+    source = f"{HEADER}\n    {FAILS}\n    {line}\n    tmp = {{i: x}}"
+    start = f"def noise(): return random.random()\nrandom.seed(); folder = {str(tmp_path)!r}"
+    run = functools.partial(in_parallel, chunk=3, keep=str(tmp_path / "store"))
+    assert not outcome(functools.partial(run, f"{start}; cells += [0]\n{source}")).error
+    assert "tmp" not in outcome(functools.partial(run, f"{start}\n{source}")).variables
+    assert "`tmp` is unbound" in capsys.readouterr().err

@@ -80,22 +80,6 @@ WHILE = "{0} = x % 3\nwhile ({0} := {0} - 1) >= 0:\n{1}"
 FILE = "<generated>"
 HEADER = "for i, (x, box) in enumerate(zip(numbers, boxes)):"
 
-# An iteration that had finished before a resume, or is taken from a store, cannot be run again. If one of its ordered
-# statements raises, these may differ, as docs/differences.md says. After any other error, everything is compared.
-RUN_AHEAD = {
-    "hidden_dice",
-    "a",
-    "b",
-    "j",
-    "x",
-    "tmp",
-    "view",
-    "place",
-    "part",
-    "maths",
-    *(f"left{n}" for n in range(9)),
-}
-
 ATOMS = ["x", "x", "i", "1", "2", "a", "b", "total", "best", "box.n", "len(tmp)", "len(out)", "len(alias)"]
 ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "doubled_item()", "constants[i % 3]"]
 ATOMS += ["state.n", "box.bump(1)", "sum(tmp)", "len(Path(folder, 'last').read_text())"]
@@ -215,23 +199,6 @@ class Outcome(NamedTuple):
     variables: dict
 
 
-@contextlib.contextmanager
-def excused():
-    """Yield a function that drops `RUN_AHEAD` from an outcome, if an iteration from an earlier run has raised."""
-    real, earlier = Playback._take_out_failed, []
-
-    def take_out_failed(playback, results, unread):
-        earlier.append(results.is_kept or results.packet not in playback._run.ledger.packets)
-        return real(playback, results, unread)
-
-    def comparable(outcome):
-        left_out = RUN_AHEAD if any(earlier) else ()
-        return outcome._replace(variables={n: each for n, each in outcome.variables.items() if n not in left_out})
-
-    with mock.patch.object(Playback, "_take_out_failed", take_out_failed):
-        yield comparable
-
-
 def outcome(run, lasting_folder=None):
     """The printed text, the exception, every variable and every file. Identity shows as a list of who is who."""
     namespace, printed, error = {"__name__": "__main__"}, io.StringIO(), None
@@ -258,6 +225,7 @@ def outcome(run, lasting_folder=None):
     }
     shown |= {name: value.random() for name, value in namespace.items() if name in ("dice", "hidden_dice", "rng")}
     shown["files"] = files
+    shown["callables"] = sorted(name for name, value in namespace.items() if name[0] != "_" and callable(value))
     held = [row[0] if isinstance(row, tuple) else row for row in namespace["rows"]]
     known = [*namespace["boxes"], *(box.log for box in namespace["boxes"]), *held]
     shown["identity"] = [[id(other) for other in known].index(id(obj)) for obj in held]
@@ -390,10 +358,10 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 expected = outcome(functools.partial(exec, source), folder)
             except SyntaxError:
                 return
-            with contextlib.redirect_stderr(io.StringIO()), excused() as comparable:
+            with contextlib.redirect_stderr(io.StringIO()):
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
             is_cut_short = io_ and expected.error  # the threads that are in flight go on
-            assert got.error == expected.error if is_cut_short else comparable(got) == comparable(expected), source
+            assert got.error == expected.error if is_cut_short else got == expected, source
 
 
 def test_kept_items_that_append_to_one_file_all_run_again_when_it_has_been_deleted():
@@ -415,21 +383,36 @@ def trip(i):
 """
 
 
+def stop_and_resume(source, namespace, chunk, armed):
+    """Run a loop that calls `trip`, which stops it at item `armed`, and then resume it."""
+    exec(f"{TRIP}\n_armed = {armed}", namespace)
+    try:
+        in_parallel(source, namespace, chunk)
+    except ZeroDivisionError:
+        namespace["_armed"] = None
+        pm.last_job().resume()
+
+
 @generated(0.4, st.integers(0, 6))
 def test_generated_loop_that_is_resumed_equals_plain_exec(body, chunk, armed):
     source = f"{HEADER}\n    trip(i)\n{body}\nelse:\n    out.append('else')\nout.append('after')"
-
-    def stop_and_resume(namespace):
-        exec(f"{TRIP}\n_armed = {armed}", namespace)
-        try:
-            in_parallel(source, namespace, chunk)
-        except ZeroDivisionError:
-            namespace["_armed"] = None
-            pm.last_job().resume()
-
     try:
         expected = outcome(lambda namespace: exec(f"{TRIP}\n_armed = None\n{source}", namespace))
     except SyntaxError:
         return
-    with excused() as comparable:
-        assert comparable(outcome(stop_and_resume)) == comparable(expected), source
+    assert outcome(functools.partial(stop_and_resume, source, chunk=chunk, armed=armed)) == expected, source
+
+
+@generated(0.1, st.integers(1, 6), bodies)
+def test_generated_loop_that_raises_in_a_resumed_or_kept_iteration_equals_plain_exec(body, chunk, item, rest):
+    source = f"{HEADER}\n    trip(i)\n{body}\n    {FAILING[0].format(item)}\n{rest}"
+    unarmed = f"{TRIP}\n_armed = None\n"
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as folder:
+        try:
+            expected = outcome(functools.partial(exec, unarmed + source), folder)
+        except SyntaxError:
+            return
+        assert outcome(functools.partial(stop_and_resume, source, chunk=chunk, armed=0), folder) == expected, source
+        for _ in range(2):
+            got = outcome(functools.partial(in_parallel, unarmed + source, chunk=chunk, keep=store), folder)
+            assert got == expected, source

@@ -135,14 +135,19 @@ class CheckedRun(PoolRun):
         """
         return bool(self._lasting or self._acted_unseen or self._has_waited)
 
-    def worker_to_repeat(self) -> Member | None:
+    @property
+    def may_repeat(self) -> bool:
+        """Whether it is harmless to run an item a second time, judging by what this run's items have done."""
+        return not (self._lasting or self._acted_unseen or self._was_debugged)
+
+    def worker_to_repeat(self, may_be_spoilt: bool) -> Member | None:
         """Return a worker that can run an item a second time, or None if there is none or that may do harm.
 
-        One whose shared data a later item has changed is chosen only if there is no other.
+        One whose shared data a later item has changed is chosen only with `may_be_spoilt`, and if there is no other.
         """
-        if self._lasting or self._acted_unseen or self._was_debugged:
-            return None
-        return min([*self.workers, *self.failed_in.values()], key=self._spoilt.__contains__, default=None)
+        workers = self.workers_with_data() if self.may_repeat else []
+        usable = (each for each in workers if may_be_spoilt or each not in self._spoilt)
+        return min(usable, key=self._spoilt.__contains__, default=None)
 
     @property
     def remark(self) -> str:

@@ -446,6 +446,19 @@ class PoolRun(Run):
         while not condition():
             self._engine.pump(_POLL, until=condition)
 
+    def workers_with_data(self) -> list[Member]:
+        """Return the workers that have all of the run's shared data. If none has, send it to one in an empty chunk."""
+        engine, account = self._engine, self.account
+
+        def found() -> list[Member]:
+            workers = engine.survey(lambda worker, _: worker)
+            return [each for each in workers if each.shares.get(account.id) == len(self.shared.parcels)]
+
+        if not found():
+            self._supply.send_nothing()
+            self._until(lambda: not engine.chunks_of(account))
+        return found()
+
     def ask(self, questions: dict[Member, Any], final: bool = False) -> dict[Member, Answer]:
         """Send each worker's `Task` its question, and return the answers. Dead or late workers give none."""
         late = set(self.account.asked)  # workers that have not answered an earlier question

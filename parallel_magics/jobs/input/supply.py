@@ -16,6 +16,7 @@ from parallel_magics.pool.engine import Engine
 from parallel_magics.pool.events import Chunk
 from parallel_magics.pool.modules import own_modules
 from parallel_magics.telemetry.lanes import Stage
+from parallel_magics.transfer.segment import Segment
 
 _TURN = 0.02  # seconds that one `top_up` may spend on items that are found in the store
 _MOST_KEPT, _MOST_KEPT_BYTES = 256, 1 << 20  # limits on a packet, while items keep being found in the store
@@ -58,6 +59,10 @@ class Supply:
     def send_again(self, chunk: Chunk) -> None:
         """Queue a chunk to be sent again as it is, by the next `top_up`."""
         self._whole.append(chunk)
+
+    def send_nothing(self) -> None:
+        """Submit a chunk with no items, so that a worker gets the job and can answer questions about it."""
+        self._submit([self._chunk(range(0), 1, Cargo([], Segment(), first_object=0, length=0), attempt=0)])
 
     def top_up(self, end: float) -> None:
         """Send chunks until the workers have enough. No item from `end` on is sent."""

@@ -4,20 +4,17 @@ A temporary is a variable that iterations assign for their own use. Python leave
 """
 
 import sys
-from collections.abc import Callable, Iterable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.errors import headline
+from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.loops.worker.history import LastValue, Mark
-from parallel_magics.loops.worker.rerun import Rerun
-from parallel_magics.loops.worker.task import STATES
 from parallel_magics.pool.members import Member
-from parallel_magics.transfer.reducers import mapped
 
-_FORGOTTEN = "no worker still has its last value."
+FORGOTTEN = "no worker still has its last value."
 
 
 def bind(namespace: MutableMapping[str, Any], name: str, value: object) -> None:
@@ -39,13 +36,22 @@ class Final(NamedTuple):
 class Stored(NamedTuple):
     """A placeholder for a kept iteration's large temporary.
 
-    `of_store` replaces it when the loop ends. The store has the value only if it was the temporary's last one.
+    It is replaced when the loop ends. The store has the value only if it was the temporary's last one.
     """
 
-    load: Callable[[], Sequence[Any]]
+    load: Callable[[], Sequence[Any]] | None  # None if the store has no entry for it
+    item: int
+    packet: Packet  # holds the item, in case its iteration must run again
+
+    def final(self) -> Final:
+        """Load the value from the store."""
+        with suppress(Exception):
+            if self.load:
+                return Final(self.item, self.load()[0])
+        return Final(self.item, trouble="its last value is from a kept iteration, and was not kept with it.")
 
 
-def _ask(run: PoolRun, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
+def ask(run: PoolRun, questions: dict[Member, Any]) -> dict[Member, tuple[Any, memoryview | None]]:
     """Send each worker its question, and return the answer and the shared memory of each one that answers."""
     replies = run.ask(questions).items()
     return {worker: (each.message.answer, each.memory) for worker, each in replies if each.message.answer is not None}
@@ -53,7 +59,7 @@ def _ask(run: PoolRun, questions: dict[Member, Any]) -> dict[Member, tuple[Any, 
 
 def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
     """Fetch each temporary's last value from the workers. `limits` gives the last iteration that counts for each."""
-    answers = _ask(run, dict.fromkeys(run.workers, (False, limits))) if limits else {}
+    answers = ask(run, dict.fromkeys(run.workers, (False, limits))) if limits else {}
     lost = [last for worker, last in run.workers.items() if worker not in answers]
     found: dict[str, Final] = {}
     wanted: dict[Member, dict[str, int]] = {}
@@ -63,13 +69,13 @@ def collect(run: PoolRun, limits: dict[str, int]) -> dict[str, Final]:
         item, _, value = candidates[best] if best else (-1, -1, [])
         doubts = [*(each.doubt for each in candidates.values()), *(min(last, limit) for last in lost)]
         if item < (doubt := max(doubts, default=-1)):
-            found[name] = Final(doubt, trouble=_FORGOTTEN)
+            found[name] = Final(doubt, trouble=FORGOTTEN)
         elif best and not value:
             wanted.setdefault(best, {})[name] = limit
             found[name] = Final(item, trouble="its worker gave no answer.")
         elif item >= 0:
             found[name] = Final(item, value[0])
-    for worker, ((parcel, troubles), memory) in _ask(run, {each: (True, wanted[each]) for each in wanted}).items():
+    for worker, ((parcel, troubles), memory) in ask(run, {each: (True, wanted[each]) for each in wanted}).items():
         try:
             values = run.shared.open(parcel, memory)
         except Exception as error:
@@ -87,37 +93,13 @@ def of_failure(run: PoolRun, index: int) -> dict[str, Final]:
     The notebook gets them, so that the user can inspect them after the error, as in plain Python.
     """
     found = {}
-    for (parcel, troubles), memory in _ask(
+    for (parcel, troubles), memory in ask(
         run, {run.failed_in[index]: index} if index in run.failed_in else {}
     ).values():
         with suppress(Exception):
             found = {name: Final(index, value) for name, value in run.shared.open(parcel, memory).items()}
         found |= {name: Final(index, trouble=why) for name, why in troubles.items()}
     return found
-
-
-def at_step(run: CheckedRun, index: int, steps: int, names: set[str]) -> dict[str, Final]:
-    """Fetch what iteration `index` had assigned to `names` at its step that has raised, and rewind its draws to there.
-
-    A worker finds those values by running the iteration again. Nothing is returned if that is unsafe or fails.
-    """
-    packet, chain, worker = run.ledger.packet_of(index), run.traces.chain, run.worker_to_repeat()
-    states = chain.states_before(index) if chain else {}
-    if not (worker and (names or states) and packet.parcels and packet.shared is run.shared):
-        return {}
-    if mapped.has_file_backed_array([*run.shared.objects, *packet.objects]):
-        return {}
-    items, memory = range(index - (index - packet.start) % packet.block, index + 1), packet.segment.map() or b""
-    rerun = Rerun(packet.parcels, bytearray(memory), packet.start, items, steps, states, names)
-    for (parcel, troubles), answer_memory in _ask(run, {worker: rerun}).values():
-        with suppress(Exception):
-            values = packet.open(parcel, answer_memory)[0]
-            states = values.pop(STATES)
-            if chain:
-                chain.rewind(states)
-            found = {name: Final(index, value) for name, value in values.items() if value is not Mark.UNSET}
-            return found | {name: Final(index, trouble=why) for name, why in troubles.items()}
-    return {}
 
 
 def cut_short(limits: dict[str, int]) -> dict[str, Final]:
@@ -139,18 +121,7 @@ def with_earlier(
     for name, limit in limits.items() if waiting else ():
         earlier = waiting[min((item for item in waiting if item >= limit), default=max(waiting))].get(name)
         if earlier and (found[name].item if name in found else -1) < min(earlier.item, limit):
-            found[name] = earlier if earlier.item <= limit else Final(limit, trouble=_FORGOTTEN)
-    return found
-
-
-def of_store(namespace: MutableMapping[str, Any], names: Iterable[str]) -> dict[str, Final]:
-    """Load from the store the value of each of these variables that holds a `Stored` placeholder."""
-    found = {}
-    for name in names:
-        if type(stored := namespace.get(name)) is Stored:
-            found[name] = Final(0, trouble="its last value is from a kept iteration, and was not kept with it.")
-            with suppress(Exception):
-                found[name] = Final(0, stored.load()[0])
+            found[name] = earlier if earlier.item <= limit else Final(limit, trouble=FORGOTTEN)
     return found
 
 

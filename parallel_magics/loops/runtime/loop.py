@@ -96,6 +96,7 @@ class Loop:
     # The temporaries that go with those records, by the last item of each unbroken series of them.
     waiting: dict[int, dict[str, finals.Final]] = field(default_factory=dict)
     half_applied: int | None = None  # the iteration that the kernel's side was stopped in
+    may_repeat_waiting: bool = True  # whether the iterations that wait for a resume are harmless to run again
     unfinished: Unfinished | None = None  # undoes the kernel's part of an iteration that failed in a worker
     replay_buffer: ReplayBuffer = field(default_factory=ReplayBuffer)
     # The prologue's state before the iteration that was stopped, and as that iteration left it.

@@ -78,6 +78,7 @@ class Playback:
         self.bound_at: dict[str, int] = {}  # for each variable, the last iteration from the store that assigned it
         self.begun: list[Step] | None = None  # the steps of an iteration that has failed in a worker
         self.steps_begun = 0  # if an ordered statement has raised: how many steps its iteration had begun
+        self.failed_bindings: dict[str, Any] | None = None  # if that iteration is from the store: its variables
         # The most iterations for the next batch, and the number of batches so far.
         self._stride, self._turns = 1, 0
         self._started, self._cpu = time.perf_counter(), time.thread_time()
@@ -190,6 +191,8 @@ class Playback:
         self._cut(failed, self.position + 1)
         if self._run.options.errors == "raise":
             self._note_failed_step(failed.values[:read])
+            opened = (each for each in failed.values if type(each) is Opened)
+            self.failed_bindings = {n: v for each in opened for n, v in each.bindings} if failed.is_kept else None
         return failed
 
     def _play_record(self, result_range: ResultRange, record: deque[Any], between: Callable[[], object]) -> None:

@@ -22,6 +22,7 @@ from parallel_magics.backends.threads.run import ThreadRun
 from parallel_magics.errors import (
     Failure,
     LostChangeWarning,
+    ParallelError,
     SerialLoopWarning,
     UnsafeLoop,
     describe_item,
@@ -48,6 +49,7 @@ from parallel_magics.loops.runtime.payoff import Payoff
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER, Playback
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.prologue import Prologue
+from parallel_magics.loops.runtime.reruns import Reruns
 from parallel_magics.loops.runtime.unfinished import Unfinished
 from parallel_magics.loops.worker.history import Mark
 from parallel_magics.loops.worker.task import BODY, STEPS, assigned, step_cut_short
@@ -60,6 +62,7 @@ from parallel_magics.worker.messages import Change, Permission
 _NOTICE_AFTER = 0.2  # seconds; a shorter delay is not worth telling the user about
 _BLOCKS_EACH, _BLOCKS_EACH_AGAIN = 64, 4  # the fewest blocks for a worker, in a loop's first job and in later ones
 _MOST_GAPS = 4  # for how many unfinished items a stopped loop fetches the temporaries of the iteration before
+_SEARCH_SECONDS = 1.0  # how long to go on running earlier iterations again, to find one that assigns a variable
 _LEFTOVER_SECONDS = 0.15  # the time allowed for applying finished iterations after an interrupt
 _BOTH_DRAW = Setback(
     "its iterable and its body draw from the same seeded generator, and must take turns",
@@ -113,6 +116,7 @@ class SplitLoop:
         self.run: CheckedRun | ThreadRun
         self._kept: Iterations | None = None
         self._payoff: Payoff | None = None
+        self._reruns: Reruns | None = None
         self._iterables_states: rng.GeneratorStates | None = None
         self._variables.declare(*self._plan.stand_ins)
         self._variables.update(self._plan.copies())
@@ -248,6 +252,7 @@ class SplitLoop:
         if compares and not program.may_vary and comparison.uses_unknown_library(shared):
             settings.repeats = comparison.first_item_again(spec, program.may_draw_unseen)
         run = CheckedRun(spec, delivery, choice, workload, settings)
+        self._reruns = Reruns(run, not program.writes_elsewhere, loop.may_repeat_waiting)
         self._payoff = (
             Payoff(run, choice.workers, may_discard=may_give_up)
             if foresight.matches_plain_python(options) and not loop.lessons.patterns
@@ -317,6 +322,8 @@ class SplitLoop:
         if isinstance(self.run, CheckedRun):
             self.run.compare(result_range)
             self._fetch_ahead(self.run, result_range)
+        if self._reruns:
+            self._reruns.note(result_range)
         self._playback.play(result_range, self._attend)
         if self.broke:
             self.run.stop(self.run.ledger.position, None)
@@ -412,16 +419,31 @@ class SplitLoop:
         frames = traceback.walk_tb(error.__traceback__ if error else None)
         lines = [line for frame, line in frames if frame.f_code.co_filename == loop.filename]
         loop.half_applied = playback.position if playback.half_applied else None
+        # After an interrupt, a cancel or a crash, the user must not wait for more iterations.
+        is_hurried = error is not None and (isinstance(error, ParallelError) or not isinstance(error, Exception))
         try:
             is_workers = failure and failure.error is error
             line = lines[0] if lines and playback.in_iteration and not is_workers else None
-            self._fetch_temporaries(line, is_interrupted=not isinstance(error, Exception))
+            self._fetch_temporaries(line, is_hurried)
+            if self._reruns and not is_hurried:
+                self._recover_stored(self._reruns)
         finally:
-            finals.apply(self._variables, finals.of_store(self._variables, self._plan.incidental))
+            finals.apply(self._variables, {name: each.final() for name, each in self._stored().items()})
             self._variables.update(self._scratch)
             if self._prologue:
                 stopped = playback.in_iteration or (failure and failure.error is error)
                 loop.stopped_at = self._prologue.settle(playback.position, lines[0] if lines and stopped else 0)
+
+    def _stored(self) -> dict[str, finals.Stored]:
+        """Return the temporaries that hold a placeholder for a kept iteration's value."""
+        return {n: each for n in self._plan.incidental if type(each := self._variables.get(n)) is finals.Stored}
+
+    def _recover_stored(self, reruns: Reruns) -> None:
+        """Run the kept iterations again whose values are the temporaries' last ones, and are not in the store."""
+        missing = {name: each for name, each in self._stored().items() if not each.load}
+        for index, packet in {each.item: each.packet for each in missing.values()}.items():
+            names = {name for name, each in missing.items() if each.item == index}
+            finals.apply(self._variables, reruns.at_end(index, names, packet))
 
     def _apply_finished(self) -> None:
         """Apply the iterations that had finished before an interrupt, as far as a short time limit allows."""
@@ -522,7 +544,9 @@ class SplitLoop:
             run.output.pending.pop(failure.index, None)
             if playback.begun:
                 line = playback.begun[-1].lineno
-                exact = self._values_at_step(line, left)
+                exact = {
+                    n: each for n, each in self._values_at_step(line, left).items() if each.value is not Mark.UNSET
+                }
                 for name in self._bound_from(line):
                     left.pop(name, None)
                 finals.apply(variables, {name: exact.pop(name) for name in exact.keys() - self._plan.incidental})
@@ -547,17 +571,20 @@ class SplitLoop:
         `found` has the values that a worker has kept. Only variables that it lacks or may have changed are returned.
         """
         plan, playback = self._plan, self._playback
-        if not (isinstance(self.run, CheckedRun) and playback.steps_begun) or self._program.writes_elsewhere:
+        if not (self._reruns and playback.steps_begun):
             return {}
         doubted = self._bound_from(line) | set(plan.handed_over)
-        failed = [step for step in plan.steps if step.lineno <= line <= (step.end_lineno or 0)]
         for name, each in found.items():
-            is_unsent = each.value is Mark.IN_KERNEL and not all(name in step.exports for step in failed)
-            if each.trouble or is_unsent or (plan.careful and not is_immutable(each.value)):
+            is_missing = each.trouble or each.value is Mark.IN_KERNEL or type(each.value) is finals.Stored
+            if is_missing or (plan.careful and not is_immutable(each.value)):
                 doubted.add(name)
         so_far = usage(*(each for each in plan.loop.body if each.lineno <= line)).binds
         names = doubted & so_far & {*plan.temporaries, *plan.handed_over}
-        return finals.at_step(self.run, playback.position, playback.steps_begun, names)
+        failed = [step for step in plan.steps if step.lineno <= line <= (step.end_lineno or 0)]
+        sent = {name for name in names if failed and all(name in step.exports for step in failed)}
+        is_kept = playback.failed_bindings is not None
+        exact = self._reruns.at_step(playback.position, playback.steps_begun, names - sent, is_kept)
+        return exact | dict.fromkeys(sent, finals.Final(playback.position, Mark.IN_KERNEL))
 
     def _temporaries_of(self, failure: Failure) -> dict[str, finals.Final]:
         """Return what the failed iteration had assigned, with its recorded steps under `STEPS`."""
@@ -568,13 +595,13 @@ class SplitLoop:
         left[STEPS] = None if record is None else [*record, *step_cut_short(failure.error)]
         return {name: finals.Final(failure.index, each) for name, each in left.items()}
 
-    def _fetch_temporaries(self, failing_line: int | None, is_interrupted: bool) -> None:
+    def _fetch_temporaries(self, failing_line: int | None, is_hurried: bool) -> None:
         """Fetch the temporaries' last values, and bind them.
 
         After an error on the kernel's side, the failing iteration's assignments count only up to `failing_line`.
         """
         plan, loop, last, of_failure = self._plan, self._loop, self._playback.position - 1, self._of_failure
-        if not isinstance(self.run, PoolRun):  # in threads, each iteration has already passed its temporaries on
+        if not isinstance(self.run, CheckedRun):  # in threads, each iteration has already passed its temporaries on
             finals.apply(self._variables, of_failure)
             return
         limits = dict.fromkeys(plan.temporaries, last)
@@ -583,21 +610,24 @@ class SplitLoop:
             current = later.intersection(target_names(plan.loop.target))  # the kernel has bound these to the item
             limits = {name: last if name in later else last + 1 for name in limits if name not in current}
         limits = {name: limit for name, limit in limits.items() if limit >= self._first and name not in of_failure}
-        found = finals.cut_short(limits)
+        found, setback = finals.cut_short(limits), self.run.setback
+        redone = usage(*plan.loop.body).sure if setback else set()  # the next iteration assigns these anyway
         try:
             is_fetched = self._fetched is not None and self.run.end == math.inf and self.run.is_over()
-            latest = self._fetched if is_fetched and failing_line is None else None
-            found = finals.with_earlier(latest or finals.collect(self.run, limits), loop.waiting, limits)
-            if failing_line is not None and not is_interrupted:
-                found |= self._values_at_step(failing_line, found)
+            found = self._last_values(self.run, limits, self._fetched if is_fetched and failing_line is None else None)
+            if failing_line is not None:
+                kept = self._playback.failed_bindings or {}
+                found |= {n: finals.Final(last + 1, kept[n]) for n in kept if limits.get(n, last) > last}
+                found |= {} if is_hurried else self._values_at_step(failing_line, found)
+            if self._reruns and not is_hurried:
+                self._recover(
+                    self.run, self._reruns, found, set() if setback and setback.failed is not None else redone
+                )
         finally:
-            found = {
-                n: each for n, each in found.items() if each.item > self._playback.bound_at.get(n, -1)
-            } | of_failure
-            # the next iteration assigns these anyway
-            redone = usage(*plan.loop.body).sure if self.run.setback else set()
+            found |= of_failure
             finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
         if (ranges := self.run.ledger.ranges) and not (self.broke or self._prologue or self.run.setback):
+            loop.may_repeat_waiting &= self.run.may_repeat
             # After a resume, the loop may fail again at any item that has not finished.
             ends = sorted(each.stop - 1 for each in ranges.values() if each.stop not in ranges)
             wanted = {end: dict.fromkeys(plan.temporaries, end) for end in [*ends[:_MOST_GAPS], ends[-1]]}
@@ -605,3 +635,37 @@ class SplitLoop:
                 end: finals.with_earlier(finals.collect(self.run, each), loop.waiting, each)
                 for end, each in wanted.items()
             }
+
+    def _last_values(
+        self, run: PoolRun, limits: dict[str, int], fetched: dict[str, finals.Final] | None = None
+    ) -> dict[str, finals.Final]:
+        """Return the temporaries' last values within these limits, except where a kept iteration has a later one."""
+        assert self._reruns is not None
+        resumed = {name: self._reruns.last_resumed(limit) for name, limit in limits.items()}
+        found = finals.with_earlier(fetched or finals.collect(run, limits), self._loop.waiting, resumed)
+        return {name: each for name, each in found.items() if each.item > self._playback.bound_at.get(name, -1)}
+
+    def _recover(self, run: PoolRun, reruns: Reruns, found: dict[str, finals.Final], needless: set[str]) -> None:
+        """Complete `found` by running the iterations again whose values no worker has kept.
+
+        If an iteration turns out not to assign a variable, the search for its value goes on in the earlier ones.
+        """
+        deadline, hopeless = time.perf_counter() + _SEARCH_SECONDS, set(needless)
+        while True:
+            earlier = {name: each.item - 1 for name, each in found.items() if each.value is Mark.UNSET}
+            values = self._last_values(
+                run, {n: earlier[n] for n in self._plan.temporaries if earlier.get(n, -1) >= self._first}
+            )
+            for name in earlier:
+                del found[name]
+            found |= values
+            lost = {name: each.item for name, each in found.items() if each.trouble is finals.FORGOTTEN}
+            lost = {
+                name: item for name, item in lost.items() if item < self._playback.position and name not in hopeless
+            }
+            if not lost or time.perf_counter() > deadline:
+                return
+            index = max(lost.values())
+            names = {name for name, item in lost.items() if item == index}
+            found |= (values := reruns.at_end(index, names))
+            hopeless |= names - values.keys()

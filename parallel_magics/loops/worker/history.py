@@ -7,7 +7,7 @@ Keeping every value would keep every image and open file alive.
 import enum
 from collections import deque
 from operator import itemgetter
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.transfer.kinds import all_flat
@@ -38,7 +38,10 @@ def _is_small(value: object) -> bool:
 
 
 def _is_cheap_to_keep(value: Any) -> bool:
-    """Return whether the value is small, a short list or tuple of small values, or a module."""
+    """Return whether the value is small, a short list or tuple of small values, a module, or a plain function."""
+    if type(value) is FunctionType:
+        held = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *vars(value).values()]
+        return not value.__closure__ and all(map(_is_small, held))
     if type(value) in (list, tuple):
         return len(value) < 20 and all(map(_is_small, value))
     return _is_small(value) or type(value) is ModuleType

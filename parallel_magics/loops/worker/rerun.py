@@ -1,7 +1,8 @@
-"""Runs a worker's side of an iteration a second time, as far as the ordered statement that has raised an error.
+"""Runs a worker's side of an iteration a second time, to recover values that no process has kept.
 
-On the first run the worker went past that statement, so its variables and random generators hold later values than
-plain Python would have left. The second run recovers the right ones, and its output and other changes are discarded.
+If an ordered statement raises, the worker has already gone past it, so its variables and random generators hold later
+values than plain Python would have left. It may also have dropped an earlier iteration's values. The second run
+recovers the right ones, and its output and other changes are discarded.
 """
 
 import sys
@@ -12,10 +13,10 @@ from typing import Any, NamedTuple
 from parallel_magics.transfer import references
 from parallel_magics.transfer.pickling import Parcel
 from parallel_magics.worker import accesses, actions
-from parallel_magics.worker.messages import Permission
+from parallel_magics.worker.messages import Permission, Trace
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.session import Session
-from parallel_magics.worker.tries.draws import Key
+from parallel_magics.worker.tries.draws import Drawn, Key
 
 
 class Rerun(NamedTuple):
@@ -24,10 +25,11 @@ class Rerun(NamedTuple):
     parcels: list[Parcel]  # the packet of items as it was first sent, before any of them had changed
     memory: bytearray  # the parcels' large parts
     origin: int  # the index of the packet's first item
-    items: range  # from the start of the block to the failed iteration
-    steps: int  # the iteration is to stop at this step, counting from 1
-    states: dict[Key, Any]  # the states of the seeded generators at the start of the block
+    items: range  # from the start of the block to the wanted iteration
     names: set[str]  # the variables whose values are wanted
+    steps: int | None  # the iteration is to stop at this step, counting from 1; with None it runs to its end
+    states: dict[Key, Any]  # the states of the seeded generators at the start of the block
+    knows_draws: bool  # the items will draw the same numbers as before, even from a generator that they do not seed
 
 
 @contextmanager
@@ -35,27 +37,33 @@ def items_again(session: Session, rerun: Rerun) -> Iterator[list[Any]]:
     """Yield fresh copies of the items, and arrange that running them leaves nothing behind.
 
     Their changes to files are logged as coming after the failed statement, so the kernel undoes them with the others.
+    An iteration that runs to its end has been applied, and may do nothing outside its process. Raise `LookupError` if
+    the items have drawn other random numbers than before.
     """
     items, copies = session.open_items(rerun.parcels, memoryview(rerun.memory))
     numbers, failed = references.number(copies, references.ITEMS, 0), [rerun.items[-1]]
     session.known.update(numbers)
     session.generators.begin(rerun.items.start)
-    session.generators.restore(rerun.states)
-    session.accesses.running, accesses.for_all_threads = failed, session.accesses
-    actions.listen(actions.Actions(Permission.REPEATABLE, bool), failed)
+    session.generators.restore(rerun.states if rerun.knows_draws else {})
+    allowed = actions.Actions(Permission.REPEATABLE if rerun.steps else Permission.NOTHING, bool)
+    accesses.for_all_threads = session.accesses.for_rerun(allowed, failed)
+    actions.listen(allowed, failed)
     capture.locate = lambda: (failed[0], sys.maxsize)
     if session.journal:
         session.journal.begin_block()
     try:
         yield items[rerun.items.start - rerun.origin : rerun.items.stop - rerun.origin]
     finally:
-        accesses.for_all_threads = capture.locate = session.changes.plain_items = None
+        accesses.for_all_threads = session.changes.plain_items = None
         actions.listen(None, None)
         session.generators.end(len(rerun.items))
-        session.accesses.end_block()
+        capture.locate = None
         if session.journal:
             session.journal.end_block()
         capture.settle()
-        capture.take()
+        events = capture.take()
         for key in numbers:
             session.known.pop(key, None)
+    blocks = (Drawn(*each.content) for each in events if each.kind == Trace.DRAWS)
+    if not rerun.knows_draws and any(each.start is not None for each in blocks):
+        raise LookupError("The iteration has drawn other numbers.")

@@ -9,6 +9,7 @@ import copy
 import importlib
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType
@@ -370,7 +371,7 @@ class _LoopRunner:
 
         A pair `(fetch, limits)` gives the last item that counts for each temporary. The answer is the values if `fetch`
         is true, and otherwise a `LastValue` for each. A number asks for the temporaries of that failed iteration.
-        A `Rerun` asks for those at one step of an iteration.
+        A `Rerun` asks for those at one step of an iteration, or at its end.
         """
         if isinstance(question, Rerun):
             # If the items do not run as they did before, the kernel gets no answer.
@@ -387,7 +388,7 @@ class _LoopRunner:
         return {name: self._histories[name].candidate(limit) for name, limit in limits.items()}
 
     def _run_again(self, rerun: Rerun, items: list[Any]) -> dict[str, Any]:
-        """Run the items without a record, and return the last one's variables and the generators at the given step."""
+        """Run the items without a record, and return the variables at the end, or with the generators at a step."""
         session, running, steps, sent = self._session, [0], list[int](), dict[str, Any]()
 
         def send(step: tuple[Any, ...]) -> None:
@@ -399,14 +400,17 @@ class _LoopRunner:
                 if len(steps) == rerun.steps:
                     raise EndOfAttempt
 
-        keepers = [do_nothing] * len(self._histories)
+        last = {name: deque([(-1, Mark.UNSET)], maxlen=1) for name in self._histories}
+        keepers = [each.append for each in last.values()]
         try:
             self._function(items, rerun.items.start, running, [], send, None, do_nothing, *self._helpers(), *keepers)
         except EndOfAttempt:
             values = {name: session.namespace.get(name, Mark.GONE) for name in rerun.names}
             values |= {name: Mark.IN_KERNEL for name in values.keys() & sent.keys() if values[name] is sent[name]}
             return values | {STATES: session.generators.save(rerun.states)}
-        raise LookupError("The iteration has taken another path.")
+        if rerun.steps:
+            raise LookupError("The iteration has taken another path.")
+        return {name: last[name][0][1] for name in rerun.names}
 
     def _pack_values(self, values: dict[str, Any], segment: Segment) -> tuple[Any, dict[str, str]]:
         """Pickle the values that can be sent, and return them with the reason for each one that cannot."""

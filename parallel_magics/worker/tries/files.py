@@ -1,5 +1,6 @@
 """Records items' use of files and environment variables, and makes items take turns at a file that they share."""
 
+import copy
 import io
 import os
 import sys
@@ -54,6 +55,13 @@ class ItemAccesses:
         # Reads inside cached functions, on which any later item may depend.
         self._cached_reads: dict[str, tuple[str, Use, object]] = {}
         accesses.forget_folders()
+
+    def for_rerun(self, item_actions: Actions, running: Any) -> "ItemAccesses":
+        """Return a listener with the same undo log, for an item that runs again by itself and so waits for no turn."""
+        other = copy.copy(self)
+        other._checks, other._actions = self._checks._replace(shared_paths=frozenset()), item_actions
+        other.running, other._item, other._set_variables = running, -1, set()
+        return other
 
     def _is_new(self, access: object) -> bool:
         """Record an access, and return whether it is the running item's first of that kind."""

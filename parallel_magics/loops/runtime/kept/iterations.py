@@ -195,17 +195,19 @@ class Iterations(KeptWork):
         if needed := [n for n in plan.handed_over if n not in plan.incidental and variables.get(n) is Mark.LARGE]:
             raise NotKept(f"the ordered statements now need `{needed[0]}`")
         names = [name for name in {*plan.handed_over, *plan.incidental} if name in variables]
-        if bindings := tuple((name, self._value(name, variables[name], index, key)) for name in names):
+        if bindings := tuple((name, self._value(name, variables[name], packet, index, key)) for name in names):
             values.append(Opened((), bindings, ()))
-        for name in names:
-            self._note_assigned(name, index, None)
+        for name, value in bindings:
+            self._note_assigned(name, index, key if type(value) is Stored and not value.load else None)
         events = [OutputEvent(index, ends[at], kind, what) for at, kind, what in output]
         return FinishedItem(values=[*values, 0], events=events, halts=halts)
 
-    def _value(self, name: str, value: Any, index: int, key: ItemKey) -> Any:
+    def _value(self, name: str, value: Any, packet: Packet, index: int, key: ItemKey) -> Any:
         """Return a saved variable's value, or a `Stored` placeholder if it was too large to save with its iteration."""
         if value is not Mark.LARGE:
             return value
-        if index + 1 == self.keeping.ledger.total and not self.keeping.has_extra(key, name):
+        if self.keeping.has_extra(key, name):
+            return Stored(functools.partial(Keeping.extra, self.keeping, key, name), index, packet)
+        if index + 1 == self.keeping.ledger.total:
             raise NotKept(f"the last one must give `{name}` its value")
-        return Stored(functools.partial(Keeping.extra, self.keeping, key, name))
+        return Stored(None, index, packet)
