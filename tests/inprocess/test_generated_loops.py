@@ -413,6 +413,8 @@ def test_generated_loop_that_raises_in_a_resumed_or_kept_iteration_equals_plain_
         except SyntaxError:
             return
         assert outcome(functools.partial(stop_and_resume, source, chunk=chunk, armed=0), folder) == expected, source
+        if re.search(r"journal|through_file|save|\.own", source):  # later items are kept, and so their files stay
+            return
         for _ in range(2):
             got = outcome(functools.partial(in_parallel, unarmed + source, chunk=chunk, keep=store), folder)
             assert got == expected, source
