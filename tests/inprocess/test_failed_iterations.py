@@ -192,3 +192,10 @@ def test_a_kept_iteration_is_not_run_to_its_end_again_if_it_writes_or_draws_othe
     assert not outcome(functools.partial(run, f"{start}; cells += [0]\n{source}")).error
     assert "tmp" not in outcome(functools.partial(run, f"{start}\n{source}")).variables
     assert "`tmp` is unbound" in capsys.readouterr().err
+
+
+def test_a_kept_iteration_that_had_finished_before_a_resume_is_run_again(tmp_path):
+    source = f"{HEADER}\n    trip(i)\n    {FAILS}\n    tmp = {{i: slow(box.n)}}"
+    expected = outcome(functools.partial(exec, f"{TRIP}\n_armed = None\n{source}"))
+    for _ in range(2):
+        assert outcome(functools.partial(stop_and_resume, source, chunk=1, armed=0, keep=str(tmp_path))) == expected

@@ -383,11 +383,11 @@ def trip(i):
 """
 
 
-def stop_and_resume(source, namespace, chunk, armed):
+def stop_and_resume(source, namespace, chunk, armed, **more):
     """Run a loop that calls `trip`, which stops it at item `armed`, and then resume it."""
     exec(f"{TRIP}\n_armed = {armed}", namespace)
     try:
-        in_parallel(source, namespace, chunk)
+        in_parallel(source, namespace, chunk, **more)
     except ZeroDivisionError:
         namespace["_armed"] = None
         pm.last_job().resume()

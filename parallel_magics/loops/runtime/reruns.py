@@ -78,7 +78,8 @@ class Reruns:
 
         Later iterations have run since. So this is done only if they cannot have changed what the iteration reads.
         """
-        run, packet = self._run, of_store or self._packet_of(index)
+        run = self._run
+        packet = of_store if of_store and of_store.shared is run.shared else self._packet_of(index)
         is_independent = of_store or self.last_resumed(index) == index or not run.traces.has_seen_effects
         if not packet or not is_independent or run.traces.originals:
             return {}

@@ -610,6 +610,7 @@ class SplitLoop:
             current = later.intersection(target_names(plan.loop.target))  # the kernel has bound these to the item
             limits = {name: last if name in later else last + 1 for name in limits if name not in current}
         limits = {name: limit for name, limit in limits.items() if limit >= self._first and name not in of_failure}
+        limits = {name: limit for name, limit in limits.items() if limit > self._playback.bound_at.get(name, -1)}
         found, setback = finals.cut_short(limits), self.run.setback
         redone = usage(*plan.loop.body).sure if setback else set()  # the next iteration assigns these anyway
         try:
@@ -626,8 +627,8 @@ class SplitLoop:
         finally:
             found |= of_failure
             finals.apply(self._variables, {n: each for n, each in found.items() if not (each.trouble and n in redone)})
+        loop.may_repeat_waiting &= self.run.may_repeat
         if (ranges := self.run.ledger.ranges) and not (self.broke or self._prologue or self.run.setback):
-            loop.may_repeat_waiting &= self.run.may_repeat
             # After a resume, the loop may fail again at any item that has not finished.
             ends = sorted(each.stop - 1 for each in ranges.values() if each.stop not in ranges)
             wanted = {end: dict.fromkeys(plan.temporaries, end) for end in [*ends[:_MOST_GAPS], ends[-1]]}
