@@ -3,7 +3,9 @@
 import gc
 import io
 import itertools
+import sys
 from contextlib import suppress
+from types import FrameType
 
 
 class Paused:
@@ -30,3 +32,17 @@ def flush_open_files() -> None:
         with suppress(Exception):  # it may be closed, or of any class
             if file.writable():
                 file.flush()
+
+
+def frames_of(thread: int) -> list[FrameType]:
+    """Return another thread's frames, innermost first, or an empty list if it has ended.
+
+    Before Python 3.12, a collection could run finalizers in the middle of the walk, let that thread free its frames,
+    and so crash the process.
+    """
+    with Paused():
+        frame, frames = sys._current_frames().get(thread), list[FrameType]()
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
+    return frames

@@ -2,7 +2,7 @@
 
 import contextvars
 import enum
-import sys
+import itertools
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -13,6 +13,7 @@ from typing import Any
 
 from parallel_magics.errors import is_ours
 from parallel_magics.jobs.input.packets import Packet
+from parallel_magics.system import collector
 from parallel_magics.telemetry.stacks import Frame
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.worker import accesses
@@ -131,11 +132,8 @@ class Attempt:
 
 
 def _of_thread(number: int) -> Iterator[FrameType]:
-    """Yield the frames of the attempt that this thread runs, innermost first."""
-    frame = sys._current_frames().get(number)
-    while frame and frame.f_code is not Attempt.run.__code__:
-        yield frame
-        frame = frame.f_back
+    """Return the frames of the attempt that this thread runs, innermost first."""
+    return itertools.takewhile(lambda frame: frame.f_code is not Attempt.run.__code__, collector.frames_of(number))
 
 
 def _of_task(task: Any) -> Iterator[FrameType]:

@@ -4,7 +4,7 @@ import contextvars
 import dis
 import functools
 import inspect
-import sys
+import itertools
 import threading
 import time
 from collections import defaultdict
@@ -22,6 +22,7 @@ from parallel_magics.loops.candidates.head_start import HeadStart
 from parallel_magics.loops.candidates.search import Search
 from parallel_magics.loops.planning.forms import SEES_FRAME
 from parallel_magics.patches import Patches
+from parallel_magics.system import collector
 from parallel_magics.system.pauses import Pauses
 
 _INTERVAL, _IDLE_TICKS = 0.05, 40  # seconds between samples, and ticks without a cell before the thread sleeps
@@ -115,7 +116,7 @@ class Sampler:
 
     def _sample(self) -> None:
         """Sample the cell's stack, drive head starts, update the bar, and wake idle hooks."""
-        now, stack = time.perf_counter(), self._stack(sys._current_frames().get(self._watched))
+        now, stack = time.perf_counter(), self._stack(collector.frames_of(self._watched))
         self._latest = ()
         if stack and not self._search.sharing:
             head_start = next(filter(HeadStart.attend, list(self._search.head_starts)), None)
@@ -130,17 +131,16 @@ class Sampler:
             self._wake_at = 1.5 * (now - self._started)
             self._search.wake()
 
-    def _stack(self, frame: FrameType | None) -> tuple[_Line, ...]:
+    def _stack(self, frames: list[FrameType]) -> tuple[_Line, ...]:
         """Return the notebook's lines on a stack, the outermost first."""
         stack, callee = list[_Line](), ""
-        while frame and frame is not self._outside:
+        for frame in itertools.takewhile(lambda each: each is not self._outside, frames):
             if frame.f_globals is self._namespace:
                 stack, callee = [_Line(frame.f_code, frame.f_lineno or 0, callee), *stack], ""
             elif not is_ours(frame):
                 callee = f"{str(frame.f_globals.get('__name__')).partition('.')[0]}'s `{frame.f_code.co_qualname}`"
             else:
                 callee = ""
-            frame = frame.f_back
         return tuple(stack)
 
     def stop(self) -> None:

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from parallel_magics.system import collector
+
 assert sys.platform == "win32"
 
 from parallel_magics.callbacks import do_nothing
@@ -138,7 +140,7 @@ def sampling(look: Callable[[FrameType | None], object], seconds: float) -> Iter
 
     def sample() -> None:
         while not over.wait(seconds):
-            look(sys._current_frames().get(main))
+            look(next(iter(collector.frames_of(main)), None))
 
     (thread := threading.Thread(target=sample, name="parallel-magics sampler")).start()
     try:
