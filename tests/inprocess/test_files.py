@@ -310,3 +310,14 @@ def test_rows_are_written_once_by_a_helper_that_also_counts_them(notebook):
             return len(done)
     """
     compare(notebook, setup, LOOP, "out, sqlite3.connect('rows.db').execute('select * from rows').fetchall()")
+
+
+def test_a_worker_does_not_touch_a_file_while_an_ordered_statement_uses_it(notebook):
+    setup = """
+        def through_file(n, total):
+            with open("scratch", "w") as file: time.sleep(0.1 * (total is not None)), file.write(str(n))
+            with open("scratch") as file: return int(file.read())
+        def step(n): return work(n, 0.05 * (n == 1) + 0.002), n == 1 and through_file(n, None)
+    """
+    cell = "total = 0\nfor n in range(4):\n    last = step(n)\n    total += through_file(n + 5, total)"
+    compare(notebook, setup, cell, "total")

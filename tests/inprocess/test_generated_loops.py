@@ -11,6 +11,7 @@ import shutil
 import sys
 import tempfile
 import textwrap
+import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -360,7 +361,8 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 return
             with contextlib.redirect_stderr(io.StringIO()):
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
-            is_cut_short = io_ and expected.error  # the threads that are in flight go on
+            if is_cut_short := io_ and expected.error:
+                time.sleep(0.1)  # the threads that are in flight go on, and must not write to the next folder
             assert got.error == expected.error if is_cut_short else got == expected, source
 
 

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from parallel_magics import system
 from parallel_magics.worker.accesses import Use
-from parallel_magics.worker.tries.undo import TURN, Entry, UndoReader
+from parallel_magics.worker.tries.undo import CLAIMS, TURN, Entry, UndoReader
 
 _root: str | None = None
 
@@ -49,6 +49,7 @@ class ChangedFiles:
         self._entries: defaultdict[int, list[Entry]] = defaultdict(list)
         self._needed_folders: set[str] = set()  # made by applied items, so an undo must not remove them
         self._turn, self._position = None, -1
+        self._claims: io.FileIO | None = None
         self.failed_at: tuple[int, int] | None = None  # (item, offset) at which an ordered statement raised
         if self.folder and gives_turns:
             os.mkdir(self.folder, 0o700)
@@ -63,6 +64,19 @@ class ChangedFiles:
         for each in entries:
             self._entries[each.item].append(each)
         return entries
+
+    def claim(self, path: str) -> None:
+        """Keep workers from changing a path that the kernel is about to use, until `release_claims`."""
+        with suppress(OSError):
+            if self.folder and not self._claims:
+                os.makedirs(self.folder, 0o700, exist_ok=True)
+                self._claims = io.FileIO(os.path.join(self.folder, CLAIMS), "a")
+            if self._claims:
+                self._claims.write(os.fsencode(path) + b"\0")
+
+    def release_claims(self) -> None:
+        if self._claims and self._claims.tell():
+            self._claims.truncate(self._claims.seek(0))
 
     def has_written(self, item: int) -> bool:
         """Return whether the item has file changes to undo, in which case a resume cannot keep its result."""
@@ -111,7 +125,7 @@ class ChangedFiles:
 
     def close(self) -> None:
         """Delete the run's folder, with its undo log and backup copies."""
-        if self._turn:
-            self._turn.close()
+        for file in filter(None, (self._turn, self._claims)):
+            file.close()
         if self.folder and os.path.isdir(self.folder):
             shutil.rmtree(self.folder, ignore_errors=True)

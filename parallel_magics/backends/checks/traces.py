@@ -232,6 +232,8 @@ class Traces:
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
         """Check a path that an ordered statement is about to use. On a conflict, undo later items' file changes."""
+        if self._files:
+            self._files.claim(path)
         self._read_log()
         item = self._ledger.position if self.playing is None else self.playing()
         if use is Use.MAKE_FOLDER or path in self.checks.shared_paths:
@@ -243,6 +245,11 @@ class Traces:
             for result_range in [] if self._run.setback else list(self._ledger.ranges.values()):
                 self._ledger.reopen(result_range)  # a resume must write their files again
             self.undo_files(lambda each: each > item and each >= self._run.end)
+
+    def end_iteration(self) -> None:
+        """Let workers change the files that the ordered statements of the iteration have used."""
+        if self._files:
+            self._files.release_claims()
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         """Do nothing, since each item that has read the environment variable is checked when it is applied."""

@@ -324,6 +324,8 @@ class Playback:
             raise
         finally:
             accesses.current.reset(listening)
+            if self._traces:
+                self._traces.end_iteration()
         self.position += 1
         if index in run.output.pending:
             run.output.show_item(index)

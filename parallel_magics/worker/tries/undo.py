@@ -16,7 +16,9 @@ from typing import NamedTuple
 from parallel_magics.worker.accesses import Use
 
 _LARGEST_UPDATED = 256 << 20  # bytes; backing up a larger file would take far longer than changing a part of it
+_LONGEST_WAIT = 10.0  # seconds
 _MOST_FILES = 1000  # in a folder that is backed up
+CLAIMS = "claims"  # in a run's folder: the paths that the kernel's present iteration uses, each ended by a zero byte
 LOG, TURN = ".log", "turn"  # in a run's folder: the logs' suffix, and the file that says which item's turn it is
 
 
@@ -70,7 +72,8 @@ class UndoLog:
 
         A notice is logged before the backup. So either the kernel sees the notice before it applies an earlier item, or
         that item has already finished and the backup includes its writes. The time is taken after the backup, so the
-        earliest backup contains no attempt's change.
+        earliest backup contains no attempt's change. Likewise, either the kernel sees the notice before one of its own
+        statements uses the path, or the worker sees its claim, and waits.
         """
         try:
             with suppress(FileExistsError):
@@ -78,11 +81,21 @@ class UndoLog:
             with io.FileIO(self._stem + LOG, "a") as log:
                 notice = Entry(0.0, item, offset, path, use, existed=False, is_harmless=is_harmless, is_notice=True)
                 log.write(pickle.dumps(notice) if use is not Use.MAKE_FOLDER else b"")
+                self._wait_for_kernel(path)
                 if entry := self._saved(notice._replace(existed=os.path.lexists(path), is_notice=False)):
                     log.write(pickle.dumps(entry._replace(time=time.perf_counter())))
         except OSError:
             return False
         return entry is not None
+
+    def _wait_for_kernel(self, path: str) -> None:
+        """Wait while an ordered statement may be using the path, but not for ever: it may be waiting for workers."""
+        claims, deadline = os.path.join(self._folder, CLAIMS), time.perf_counter() + _LONGEST_WAIT
+        while os.access(claims, os.F_OK) and time.perf_counter() < deadline:
+            with io.FileIO(claims) as file:
+                if os.fsencode(path) not in file.readall().split(b"\0"):
+                    return
+            time.sleep(0.001)
 
     def _saved(self, entry: Entry) -> Entry | None:
         """Save what is needed to undo a change, and return the completed entry.
