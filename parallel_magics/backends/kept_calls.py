@@ -30,6 +30,9 @@ class _Copying:
         return getattr(self._stream, name)
 
 
+_STAMPED = Use.READ, Use.LIST, Use.APPEND
+
+
 class UsageListener:
     """Records which files and environment variables an item uses in the kernel, as events for the store."""
 
@@ -37,9 +40,9 @@ class UsageListener:
         self._emit = emit
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
-        """Record a use of a path, with the file's stamp unless the use writes to it. Opening a folder is ignored."""
+        """Record a use of a path, with the file's stamp if the use reads it or appends. Opening a folder is ignored."""
         if use is not Use.READ or not os.path.isdir(path):
-            self._emit(Trace.PATH, (path, use, accesses.stamp(path, use) if use < Use.REPLACE else None))
+            self._emit(Trace.PATH, (path, use, accesses.stamp(path, use) if use in _STAMPED else None))
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         """Record that an environment variable was read."""

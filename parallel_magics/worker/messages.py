@@ -71,7 +71,7 @@ class Permission(enum.IntEnum):
 class Trace(enum.StrEnum):
     """The kinds of `OutputEvent` that are not output, but report what an item has used in a worker."""
 
-    PATH = "path"  # a path, its `Use`, and for a read its `accesses.stamp`
+    PATH = "path"  # a path, its `Use`, and for a read or an append its `accesses.stamp`
     VARIABLE = "variable"  # an environment variable, its value, and whether the user's own code read it
     SETS_VARIABLE = "sets variable"  # an environment variable that was set, and its value
     ENTRIES = "entries"  # the entries of shared containers that were read, from `Journal.reads`

@@ -321,3 +321,10 @@ def test_a_worker_does_not_touch_a_file_while_an_ordered_statement_uses_it(noteb
     """
     cell = "total = 0\nfor n in range(4):\n    last = step(n)\n    total += through_file(n + 5, total)"
     compare(notebook, setup, cell, "total")
+
+
+def test_kept_items_append_again_to_a_log_that_the_cell_has_begun_anew(notebook):
+    notebook.run(f"{FILES}with open('log', 'a') as log: log.write(f'{{n}};')")
+    for _ in range(2):
+        notebook.parallel(f"Path('log').write_text('header;')\n{LOOP}", "--keep store")
+        notebook.run("assert Path('log').read_text() == 'header;0;1;2;3;4;5;6;7;8;9;'")

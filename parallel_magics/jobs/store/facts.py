@@ -49,6 +49,10 @@ def is_as_left(path: str, state: list[int]) -> bool:
     return accesses.stamp(path) == tuple(state[:2]) or (len(state) > 2 and (state_of(path) or [])[::2] == state[::2])
 
 
+def _size(path: str) -> int:
+    return (accesses.stamp(path) or [0])[0]
+
+
 def movable(path: str) -> str:
     """Make a path under the working directory relative, so that a project can move together with its store."""
     return path.removeprefix(os.path.join(os.getcwd(), ""))
@@ -62,6 +66,7 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
     """
     facts: dict[tuple[str, str], object] = {}
     written: dict[str, list[Use]] = {}
+    sizes: dict[str, int] = {}  # of each written file, before the item first appended to it
     for _, _, kind, content in events:
         if kind == Trace.VARIABLE:
             name, _, by_user = content
@@ -76,6 +81,7 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
             facts.setdefault(("listed" if content[1] is Use.LIST else "read", content[0]), content[2])
         elif kind == Trace.PATH:
             written.setdefault(content[0], []).append(content[1])
+            sizes.setdefault(content[0], content[2][0] if content[2] else 0)
     for path, uses in written.items():
         facts.pop(("listed", os.path.dirname(path)), None)
         facts.pop(("read", path), None)
@@ -83,6 +89,8 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
             facts["written", path] = True
         if exists or uses[0] is Use.REMOVE:  # a scratch file that the item made and removed leaves nothing to protect
             facts["appended" if set(uses) == {Use.APPEND} else "replaced", path] = started
+        if ("appended", path) in facts and _size(path) > sizes[path]:
+            facts["longer", path] = sizes[path]
         if ("replaced", path) in facts and (state := state_of(path)):
             facts["left", path] = state
     for kind, path in [key for key, value in facts.items() if key[0] == "read" and value is None]:
@@ -107,6 +115,9 @@ def changed(facts: Collection[Fact], gone: set[str], replaced: dict[str, int]) -
             return f"the variable {name} of the environment has changed"
         if kind == "written" and name in gone:
             return f"the file {name!r}, which one wrote, is gone"
+        if kind == "longer" and _size(name) <= value:
+            gone.add(name)  # the later items' appends are lost too, whatever is added from now on
+            return f"the file {name!r}, to which one appended, has been cut short"
         if kind in ("read", "listed") and accesses.stamp(name, Use.LIST if kind == "listed" else Use.READ) != value:
             return f"{name!r} has changed"
     return None

@@ -125,7 +125,7 @@ class ItemAccesses:
         if not (can_be_undone or is_scratch):
             self._actions.add(action, is_repeatable=use in (Use.REPLACE, Use.MAKE_FOLDER))
         if use is not Use.MAKE_FOLDER:
-            capture.emit(Trace.PATH, (path, use, None))
+            capture.emit(Trace.PATH, (path, use, accesses.stamp(path) if use is Use.APPEND else None))
         if use is Use.REMOVE and offset and os.path.isdir(path):  # an earlier step may use a file inside it
             capture.emit(Trace.PATH, (accesses.as_folder(path), use, None))
 
