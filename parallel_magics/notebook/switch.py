@@ -1,7 +1,7 @@
 """`%parallel on`, which searches every later cell for candidate loops as if it began with `%%parallel`."""
 
 import ast
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from types import FrameType
 from typing import Any
 
@@ -10,6 +10,7 @@ from IPython.core.error import UsageError
 from parallel_magics.jobs.reporting import rows
 from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.loops.candidates.cell import CellHooks
+from parallel_magics.loops.candidates.inside import LibraryLoops
 from parallel_magics.loops.candidates.search import Search
 from parallel_magics.notebook.arguments import magic_call
 from parallel_magics.options import LoopOptions
@@ -17,6 +18,7 @@ from parallel_magics.options import LoopOptions
 _MAY_BE_SLOW = (ast.Call, ast.For, ast.While, ast.comprehension)
 
 options: LoopOptions | None = None  # the options of `%parallel on`, or None while it is off
+_libraries: LibraryLoops | None = None  # kept while it is on, since to patch them for each cell would slow a quick one
 _searches: list[Search] = []  # of the cells that are running under the switch
 
 
@@ -36,8 +38,10 @@ def turn(is_on: bool) -> None:
 
 def _set(given: LoopOptions | None) -> None:
     """Turn the switch on with these options, or off with None, and let the sidebar know."""
-    global options
-    options = given
+    global options, _libraries
+    if _libraries:
+        _libraries.close()
+    _libraries, options = LibraryLoops(given.job) if given else None, given
     for search in () if given else list(_searches):
         search.thread = -1  # the running cell starts no further job
     publisher.ring()
@@ -47,7 +51,7 @@ def hook(
     shell: Any, body: list[ast.stmt], filename: str, interactivity: str | None, outside: FrameType, undo: ExitStack
 ) -> list[ast.stmt]:
     """Return a cell's statements with hooks around its candidate loops. The hooks work until `undo` is closed."""
-    assert options is not None
+    assert options and _libraries
     if row := rows.of_cell():
         row.is_parallel = True
     magics = [call[0] for node in body if (call := magic_call(getattr(node, "value", None)))]
@@ -66,7 +70,9 @@ def hook(
     if "time" in magics:
         shell.ast_transformers.append(transformer := _TimedCode(hooks))
         undo.callback(shell.ast_transformers.remove, transformer)
-    undo.enter_context(hooks.running(options, outside))
+    # A magic may run a cell inside another, which is to keep its own search.
+    libraries = undo.enter_context(closing(LibraryLoops(options.job))) if _searches else _libraries
+    undo.enter_context(hooks.running(options, outside, libraries))
     _searches.append(hooks.search)
     undo.callback(_searches.remove, hooks.search)
     return body

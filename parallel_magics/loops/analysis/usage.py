@@ -18,6 +18,7 @@ CURRENT_AXES = "the current axes"  # a pseudo-variable, read by calls that plot 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _BINDERS = (*DEFINITIONS[:3], ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+_LEAVES, _WITHOUT_NODES = (ast.Name, ast.Constant), ("ctx", "id", "attr", "type_comment")
 
 F = TypeVar("F", bound=Callable[..., Any])
 _answers: ContextVar[dict[Any, Any] | None] = ContextVar("answers", default=None)
@@ -47,10 +48,16 @@ def remembered(function: F) -> F:
     return cast(F, answer)
 
 
+@functools.cache
+def child_fields(kind: Any) -> tuple[str, ...]:
+    """Return the fields in which a kind of node may hold other nodes, apart from a context such as `Load`."""
+    return () if kind is ast.Constant else tuple(name for name in kind._fields if name not in _WITHOUT_NODES)
+
+
 def children(node: ast.AST) -> list[ast.AST]:
-    """Return the node's direct children, as `ast.iter_child_nodes` does, but faster."""
+    """Return the node's direct children, as `ast.iter_child_nodes` does, but faster and without contexts."""
     found: list[ast.AST] = []
-    for name in node._fields:
+    for name in child_fields(cast(Any, type(node))):
         if isinstance(value := getattr(node, name, None), ast.AST):
             found.append(value)
         elif type(value) is list:
@@ -60,12 +67,12 @@ def children(node: ast.AST) -> list[ast.AST]:
 
 @remembered
 def walk(*nodes: ast.AST) -> list[Any]:
-    """Return what `ast.walk` gives for each of the nodes in turn."""
+    """Return what `ast.walk` gives for each of the nodes in turn, without contexts."""
     if len(nodes) != 1:
         return [part for node in nodes for part in walk(node)]
     found = list(nodes)
     for node in found:
-        if node._fields:
+        if type(node) not in _LEAVES:
             found += children(node)
     return found
 
@@ -81,7 +88,7 @@ def _in_source_order(root: ast.AST, skipped: tuple[type, ...]) -> list[ast.AST]:
     found, stack = [], [root]
     while stack:
         found.append(node := stack.pop())
-        if node._fields and not isinstance(node, skipped):
+        if type(node) not in _LEAVES and not isinstance(node, skipped):
             stack += reversed(children(node))
     return found
 

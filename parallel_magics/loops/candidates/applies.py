@@ -23,6 +23,7 @@ from parallel_magics.loops.candidates.warm_up import LEAST_ITEM, Costs, WarmUp
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.worker.arguments import FreshRows, Grouped, Plain, Rows
 from parallel_magics.loops.worker.task import Raised, unwrap
+from parallel_magics.patches import Patches
 from parallel_magics.system import collector
 from parallel_magics.telemetry.text import glance
 from parallel_magics.transfer.adapters import cpython, pandas_
@@ -49,6 +50,9 @@ class Sharer(Protocol):
     @property
     def in_threads(self) -> bool:
         """Whether a job would run in threads, because of `io`."""
+
+    def values(self, iterable: Any, plainly: Any, frame: FrameType, bounds: None, function: Any) -> Any:
+        """Return an iterator over the function's values for all items, whether the kernel or workers compute them."""
 
     def note(self, warm_up: WarmUp, count: int, seconds: float) -> None:
         """Record that `count` calls took this long in the kernel."""
@@ -170,6 +174,15 @@ class _Named:
     def __iter__(self) -> Iterator[Any]:
         named = ((vars(group).get("name"), group) for group in self._groups)
         return map(pickle.dumps, named) if self._is_plain else named
+
+
+class CandidateSource(Protocol):
+    """What the patch on a library needs from `LibraryLoops`."""
+
+    patches: Patches
+
+    def enter(self) -> tuple[Sharer, FrameType] | None:
+        """Return the candidate loop and the notebook's frame for this library call, or None to leave it alone."""
 
 
 class Calls:

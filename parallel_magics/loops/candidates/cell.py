@@ -6,13 +6,12 @@ import functools
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from types import FrameType, FunctionType
 from typing import Any
 
 from parallel_magics.jobs.reporting import output, rows
 from parallel_magics.loops.analysis.usage import children, lookups, own_calls
-from parallel_magics.loops.candidates import joblib_, numpy_
 from parallel_magics.loops.candidates.inside import LibraryLoops
 from parallel_magics.loops.candidates.sampler import Sampler
 from parallel_magics.loops.candidates.search import Search
@@ -59,7 +58,7 @@ class CellHooks:
 
     def hooked(self, body: list[ast.stmt], filename: str) -> list[ast.stmt]:
         """Return the statements with hooks. They can run only inside `running`."""
-        return self.search.hooked(self._following(body), filename)
+        return self.search.hooked(self._following(body), filename, may_recur=False)
 
     def _following(self, block: list[ast.stmt]) -> list[ast.stmt]:
         """Insert a call of `follow` before each statement that makes calls.
@@ -90,23 +89,17 @@ class CellHooks:
         self.search.follow(self._followed[number], self._namespace, self._namespace)
 
     @contextmanager
-    def running(self, options: LoopOptions, outside: FrameType) -> Iterator[None]:
+    def running(self, options: LoopOptions, outside: FrameType, libraries: LibraryLoops) -> Iterator[None]:
         """Activate the hooks for the duration of a `with` block. The frames from `outside` up are not the cell's."""
         search, sampler, namespace, row = self.search, None, self._namespace, rows.of_cell()
         search.options, search.thread = options, -1 if options.job.serial else threading.get_ident()
         with ExitStack() as undo:
+            undo.callback(self._close)
             # As builtins, these outlast a `%reset` in the cell, and `globals()` does not show them.
-            for name, value in (self._name, self), (search.name, search):
-                setattr(builtins, name, value)
-                undo.callback(vars(builtins).pop, name, None)
-            for name in PASS, statements.NUMBER, statements.VALUES:
-                undo.callback(namespace.pop, name, None)
-            undo.callback(search.close)
+            vars(builtins).update({self._name: self, search.name: search})
             search.wake()
-            undo.callback((candidates := LibraryLoops(search.new_candidate, namespace)).close)
-            candidates.when_imported("joblib", functools.partial(joblib_.watch, candidates))
-            if not options.job.keep:  # NumPy's loops would shift the numbers by which a store knows the others
-                candidates.when_imported("numpy", functools.partial(numpy_.watch, candidates))
+            libraries.begin_cell(search, namespace)
+            undo.callback(libraries.end_cell)
             search.follow(self._opening, namespace, namespace)
             if self._has_calls or search.candidates:
                 undo.callback((sampler := Sampler(search, namespace, outside)).stop)
@@ -117,6 +110,16 @@ class CellHooks:
             self.cause, self.seconds, self.kernel_seconds = sampler.cause(), sampler.seconds, sampler.kernel_seconds
         if row and self.cause and not row.causes:
             row.causes.append(self.cause)
+
+    def _close(self) -> None:
+        """Close the search, and remove the variables that the hooks have needed."""
+        try:
+            self.search.close()
+        finally:
+            for name in self._name, self.search.name:
+                vars(builtins).pop(name, None)
+            for name in PASS, statements.NUMBER, statements.VALUES:
+                self._namespace.pop(name, None)
 
 
 class SearchingCell(Cell):
@@ -139,7 +142,8 @@ class SearchingCell(Cell):
             if row := rows.of_cell():
                 row.causes.append(rows.Cause(0.0, "line 1", "it has --serial", "Take that option off."))
             return super()._execute(body)
-        with self._cell_hooks.running(self.options, sys._getframe()):
+        libraries = LibraryLoops(self.options.job)
+        with closing(libraries), self._cell_hooks.running(self.options, sys._getframe(), libraries):
             value = super()._execute(body)
         cause, is_told = self._cell_hooks.cause, self.options.job.progress and not (self.sites or output.is_relayed)
         if cause and is_told and self._cell_hooks.kernel_seconds >= _WORTH_A_LINE:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
-from parallel_magics.loops.candidates.inside import LibraryLoops
+from parallel_magics.loops.candidates.applies import CandidateSource
 from parallel_magics.transfer.adapters import sklearn_
 
 _FOR_JOBLIB = ("backend", "require", "verbose", "timeout")  # a `Parallel` with any of these options is left to joblib
 
 
-def watch(candidates: LibraryLoops, joblib: Any) -> None:
+def watch(candidates: CandidateSource, joblib: Any) -> None:
     """Patch `joblib.Parallel`, so that one whose `n_jobs` is unset gives its tasks to a candidate loop."""
     cls, unset = joblib.Parallel, WeakSet[Any]()
     make, call = cls.__init__, cls.__call__

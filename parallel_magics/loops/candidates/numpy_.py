@@ -7,24 +7,14 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from parallel_magics.loops.candidates import applies
 from parallel_magics.loops.worker.arguments import Slices, Starred
-from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.kinds import loaded
 
 _LEAST_CALLS = 8  # watching fewer would slow a small, frequent call more than it could gain
-
-
-class CandidateSource(Protocol):
-    """What this module needs from `LibraryLoops`."""
-
-    patches: Patches
-
-    def enter(self) -> tuple[applies.Sharer, FrameType] | None:
-        """Return the candidate loop and the notebook's frame for this library call, or None to leave it alone."""
 
 
 def takes(function: Any) -> bool:
@@ -46,7 +36,7 @@ def call(candidate: applies.Sharer, along_axis: Any, frame: FrameType, /, *argum
         return along_axis(**keywords | {"func1d": calls.stand_in})
 
 
-def watch(candidates: CandidateSource, numpy: Any) -> None:
+def watch(candidates: applies.CandidateSource, numpy: Any) -> None:
     """Patch `numpy.vectorize.__call__`, since the syntax cannot show which calls are of a `vectorize` object."""
     call = numpy.vectorize.__call__
 

@@ -124,7 +124,7 @@ class Search:
             candidate.is_known_slow |= candidate.form.node is inner
         return True
 
-    def hooked(self, statements: list[ast.stmt], filename: str) -> list[ast.stmt]:
+    def hooked(self, statements: list[ast.stmt], filename: str, may_recur: bool = True) -> list[ast.stmt]:
         """Return the statements with a hook around each candidate loop. The same syntax always gets the same hook."""
 
         def hook(form: LoopSyntax) -> ast.expr:
@@ -135,7 +135,7 @@ class Search:
                 self.new_candidate(form, filename)
             return cast(ast.expr, expression("SEARCH.candidates[INDEX]", form.node, SEARCH=self.name, INDEX=index))
 
-        return forms.with_hooks(statements, hook)
+        return forms.with_hooks(statements, hook, may_recur)
 
     def follow(self, statements: Iterable[ast.AST], namespace: dict[str, Any], variables: Mapping[str, Any]) -> None:
         """Hook the notebook's functions that these statements may call, until this search is closed."""
@@ -145,7 +145,9 @@ class Search:
         words = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         found = callees(roots := [variables.get(name) for name in sorted(names)], words | names)
-        self._has_seen_patch |= any("patch" in word or word == "setattr" for word in found.words)
+        self._has_seen_patch |= "setattr" in found.words or "patch" in " ".join(found.words)
+        if not found.functions:
+            return
         for function in found.functions:
             self._note_patches(names_in(code_of(function)).given_attributes, function.__globals__)
         libraries = {

@@ -27,7 +27,7 @@ _LEAST_WORK = 0.1  # seconds of work for the first job, which may have to start 
 _LEAST_AGAIN = 0.004  # seconds of work for a job, once the loop has taken `_LEAST_WORK` in all
 # Planning takes longer for a larger loop, and is wasted if the loop proves serial. So each syntax node past those of
 # a few lines calls for this many more seconds of work, which keeps that waste under a tenth.
-_FEW_NODES, _WORK_PER_NODE = 100, 0.004
+_FEW_NODES, _WORK_PER_NODE = 70, 0.006
 LONG_ITEM = 0.25  # seconds from which an item is so slow that the kernel should not run another just to time it
 _LEAST_SAMPLE = 0.001  # seconds; a shorter timing is not trusted
 # The longest expected pause, such as a garbage collection. A shorter batch counts as slow only if the previous one was

@@ -28,7 +28,7 @@ _TAKES_KEY = frozenset({"max", "min", "sorted"})
 _KEEPS_VALUES = frozenset({"list", "tuple", "sorted", "join", "DataFrame", "concat"})
 _ALONG_AXIS = "apply_along_axis"
 _REPEATS = Effect.APPLIES | Effect.READS_ALL_OF_FIRST | Effect.READS_ALL_OF_SECOND
-_LEFT_ALONE = (*DEFINITIONS, ast.Name, ast.Constant, ast.expr_context, ast.operator)
+_LEFT_ALONE = (*DEFINITIONS, ast.Name, ast.Constant, ast.operator)
 _LOOPS = (ast.For, ast.While)
 _SUSPENDS = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith)
 
@@ -60,12 +60,13 @@ class LoopSyntax:
 Hook = Callable[[LoopSyntax], ast.expr]  # returns an expression for the loop's `CandidateLoop`
 
 
-def with_hooks(statements: list[ast.stmt], hook: Hook) -> list[ast.stmt]:
+def with_hooks(statements: list[ast.stmt], hook: Hook, may_recur: bool = True) -> list[ast.stmt]:
     """Return the statements with a hook around each candidate loop.
 
-    The given syntax is not changed, and parts without a candidate loop are not copied.
+    The given syntax is not changed, and parts without a candidate loop are not copied. `may_recur` is false for
+    statements that run only once, as a cell's do.
     """
-    return _HookInserter(hook).visit_all(statements)
+    return _HookInserter(hook, may_recur).visit_all(statements)
 
 
 def forms_in(statements: list[ast.stmt]) -> list[LoopSyntax]:
@@ -112,8 +113,8 @@ def _can_move(*nodes: ast.AST) -> bool:
 class _HookInserter:
     """Visits syntax, and returns it with hooks."""
 
-    def __init__(self, hook: Hook) -> None:
-        self._hook, self._depth = hook, 0
+    def __init__(self, hook: Hook, may_recur: bool) -> None:
+        self._hook, self._may_recur, self._depth = hook, may_recur, 0
         self._value: object = None  # the value of the statement being visited
 
     def visit_all(self, nodes: list[Any]) -> list[Any]:
@@ -155,10 +156,9 @@ class _HookInserter:
         if candidate is None:
             return made
         if isinstance(node, ast.For):
-            source = expression(
-                "CANDIDATE.items(ITEMS) if CANDIDATE.on else ITEMS", node.iter, CANDIDATE=candidate, ITEMS=made.iter
-            )
-            made = altered(made, iter=source)
+            # The test is quicker than the call, which matters only to a loop that is entered again and again.
+            template = "CANDIDATE.items(ITEMS)" + " if CANDIDATE.on else ITEMS" * (self._depth > 0 or self._may_recur)
+            made = altered(made, iter=expression(template, node.iter, CANDIDATE=candidate, ITEMS=made.iter))
         else:
             passes = "CANDIDATE.items(CANDIDATE.passes) if CANDIDATE.on else CANDIDATE.passes"
             template = f"for {PASS} in {passes}:\n  if not TEST: break\n  BODY"

@@ -8,7 +8,7 @@ from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis.usage import index_of, walk
 
 _SAFE_DEPTH = 50  # syntax up to this depth cannot be the cause of a `RecursionError`
-_SPARE_NODES = 10_000  # how many syntax nodes the extra walks of a body may visit in all
+_SPARE_NODES = 7000  # how many syntax nodes the extra walks of a body may visit in all
 
 
 def spare_walks(body: list[ast.stmt]) -> int:

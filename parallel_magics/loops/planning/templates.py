@@ -4,6 +4,8 @@ import ast
 import functools
 from typing import Any
 
+from parallel_magics.loops.analysis.usage import child_fields
+
 
 @functools.lru_cache(maxsize=256)
 def _parse(template: str) -> list[ast.stmt]:
@@ -24,20 +26,19 @@ def fill(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
                 return ast.Name(part, node.ctx, **place)
             return ast.Constant(part, **place) if type(part) is int else part
         copy: Any = ast.AST.__new__(type(node))
-        fields = vars(copy)
-        for name, value in vars(node).items():
-            if type(value) is list:
-                value = made_all(value)
-            elif isinstance(value, ast.AST) and value._fields + value._attributes:
-                value = made(value)
-            fields[name] = place.get(name, value)
+        (fields := vars(copy)).update(vars(node), **place if node._attributes else {})
+        for name in child_fields(node.__class__):
+            if type(value := fields.get(name)) is list:
+                fields[name] = made_all(value)
+            elif isinstance(value, ast.AST) and (value._attributes or value._fields):
+                fields[name] = made(value)
         return fields["value"] if type(node) is ast.Expr and type(fields["value"]) is list else copy
 
     def made_all(nodes: list[Any]) -> list[Any]:
         """Return `made` of each node, with the statements of a part spliced in."""
         found = []
         for node in nodes:
-            each = made(node) if isinstance(node, ast.AST) and node._fields + node._attributes else node
+            each = made(node) if isinstance(node, ast.AST) and (node._attributes or node._fields) else node
             found += each if type(each) is list else [each]
         return found
 
@@ -46,5 +47,5 @@ def fill(template: str, at: Any, **parts: Any) -> list[ast.stmt]:
 
 def expression(template: str, at: Any, **parts: Any) -> Any:
     """Return one expression from a template, as `fill` does for statements."""
-    [statement] = fill(f"({template},)", at, **parts)
-    return statement.value.elts[0]  # type: ignore[attr-defined]
+    [statement] = fill(template, at, **parts)
+    return statement.value  # type: ignore[attr-defined]
