@@ -61,6 +61,7 @@ class Publisher:
         self._mailbox: system.files.Mailbox | None = None
         self._rung = False  # `ring` has reported a change that the thread has yet to pick up
         self._cells: dict[str, str] = {}  # the published name of each cell, by file name
+        self._named: dict[str, list[str]] = {}  # their lines, which IPython replaces when it runs a cell again
         self._seen: dict[str, Any] = {"findings": [], "history": []}
         self._written: object = None  # the state that is on the board now
         self._shown_running: set[int] = set()  # the ids of the rows that the board shows as running
@@ -213,9 +214,11 @@ class Publisher:
 
     def _publish(self, board: Board) -> None:
         """Write to the board the cells, displays and state that have changed."""
-        for file, lines in ipython_.cells():
-            if (name := cell_name(file)) and self._cells.get(file) != name:
-                self._add_cell(board, file, name, "".join(lines))
+        for file, lines in ipython_.cells(self._named):
+            if name := cell_name(file):
+                self._named[file] = lines
+                if self._cells.get(file) != name:
+                    self._add_cell(board, file, name, "".join(lines))
         self._publish_displays(board)
         if (state := self.state() | self._seen) != self._written:
             board.write_state(state)

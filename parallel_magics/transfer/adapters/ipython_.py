@@ -33,9 +33,14 @@ def cell_source(file: str) -> str | None:
     return None if (lines := _lines(file)) is None else "".join(lines)
 
 
-def cells() -> Iterator[tuple[str, list[str]]]:
-    """Yield the file name and the lines of each cell, to search the user's code or to show it in other processes."""
-    return ((file, lines) for file in list(linecache.cache) if (lines := _lines(file)) is not None)
+def cells(known: dict[str, list[str]] | None = None) -> Iterator[tuple[str, list[str]]]:
+    """Yield the file name and the lines of each cell, to search the user's code or to show it in other processes.
+
+    A cell is left out if `known` has the very same list of lines for it.
+    """
+    seen, entries = (known or {}).get, dict(linecache.cache).items()
+    files = [file for file, entry in entries if len(entry) == 4 and entry[2] is not seen(file)]
+    return ((file, lines) for file in files if (lines := _lines(file)) is not None)
 
 
 def add_cell(shell: Any, source: str, shown: str) -> str:
