@@ -10,6 +10,7 @@ import pytest
 from parallel_magics.jobs.reporting import progress
 from parallel_magics.loops.candidates import cell, head_start
 from parallel_magics.transfer.shared import SharedData
+from tests.support.serial import compare
 
 SETUP = """
     KERNEL = os.getpid()
@@ -170,3 +171,21 @@ def test_early_items_are_kept_whatever_order_the_picklers_memo_has():
     [parcel] = other.parcels
     other.parcels, other.objects = [parcel._replace(memo_keys=parcel.memo_keys[::-1])], other.objects[::-1]
     assert head_start._is_same(one, other) and not head_start._is_same(one, changed)
+
+
+@pytest.mark.parametrize(
+    ("header", "body", "is_chain"),
+    [
+        ("range(1, 9)", "x[t] = slow(x[t - 1])", True),
+        ("range(7, -1, -1)", "y = slow(x[t + 1, :]); x[t, :] = y", True),
+        ("range(8)", "x[t + 1, 0] = slow(x[t, 0])", True),
+        ("range(1, 9)", "x[t] = slow(x[t])", False),
+        ("range(8)", "x[t] = slow(x[t + 1])", False),
+        ("range(1, 9)", "x[t, 1] = slow(x[t - 1, 0])", False),
+    ],
+)
+def test_a_recurrence_that_is_found_is_not_sent_to_workers(notebook, header, body, is_chain):
+    setup = "import numpy as np\nx = np.ones((9, 2))\ndef slow(v): return work(1, 0.1) + v"
+    notebook.parallel("for n in range(2): import numpy")  # the workers are then ready
+    in_kernel = compare(notebook, f"{setup}\ndef run():\n    for t in {header}: {body}", "run()", "x.tolist()")
+    assert (in_kernel == 8) is is_chain

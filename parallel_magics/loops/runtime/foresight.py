@@ -55,6 +55,12 @@ def why_ordered(plan: Plan, in_threads: bool = False) -> Setback:
     )
 
 
+def why_waiting(read: ast.expr) -> Setback:
+    """Return the setback for iterations that must each wait for the one before, in order to read this element."""
+    why = f"`{ast.unparse(read)}` on line {read.lineno} reads what an earlier iteration may write"
+    return Setback(why, "Do the slow work that does not need it in a loop of its own.")
+
+
 def _is_try_costly(program: Program, feed: LoopFeed, is_explicit: bool) -> bool:
     """Return whether a discarded attempt in workers would leave files behind, or slow the loop noticeably."""
     return program.leaves_traces or not is_explicit or (feed.total or _FEW_ITEMS) < _FEW_ITEMS

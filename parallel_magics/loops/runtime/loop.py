@@ -14,6 +14,7 @@ from parallel_magics.errors import ParallelError, UnsafeLoop
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis import read_ahead
 from parallel_magics.loops.analysis.facts import Facts
+from parallel_magics.loops.analysis.recurrences import read_of_previous
 from parallel_magics.loops.analysis.usage import target_names, walk_scope
 from parallel_magics.loops.planning import programs, sites
 from parallel_magics.loops.planning.choice import make_plan
@@ -248,6 +249,10 @@ class Loop:
     def _has_nothing_for_workers(self, program: Program, options: Options) -> bool:
         """Return whether the plan leaves too little for workers to do, and if so set `setback` to the reason."""
         plan = program.plan
+        may_stay = foresight.matches_plain_python(options) and not self.is_explicit
+        if may_stay and (read := read_of_previous(plan.loop, plan.slots)):
+            self.setback = foresight.why_waiting(read)
+            return True
         has_work = plan.work and (plan.makes_calls or not _orders_inner_loop(plan))
         if has_work or (self.is_explicit and not foresight.matches_plain_python(options) and not self.learnt):
             return False

@@ -347,8 +347,7 @@ class SplitLoop:
         playback, feed = self._playback, self._loop.feed
         if feed.lone_items.total() > (feed.taken - self._first) / 2:
             [(read, _)] = feed.lone_items.most_common(1)
-            why = f"`{ast.unparse(read)}` on line {read.lineno} reads what an earlier iteration may write"
-            return Setback(why, "Do the slow work that does not need it in a loop of its own.")
+            return foresight.why_waiting(read)
         if playback.own_seconds > (time.perf_counter() - self._started) / 2 and (step := playback.holding_step(0)):
             return Setback(
                 f"line {step.lineno} must run in order ({step.blocker})", advice.cure(step, self._plan, False)
