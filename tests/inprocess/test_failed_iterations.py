@@ -18,6 +18,7 @@ from tests.inprocess.test_generated_loops import (
     outcome,
     stop_and_resume,
 )
+from tests.support import serial
 
 FAILS = "cells[7 * (i == 4)] += 1"  # an ordered statement that raises in the kernel, in iteration 4
 
@@ -199,3 +200,14 @@ def test_a_kept_iteration_that_had_finished_before_a_resume_is_run_again(tmp_pat
     expected = outcome(functools.partial(exec, f"{TRIP}\n_armed = None\n{source}"))
     for _ in range(2):
         assert outcome(functools.partial(stop_and_resume, source, chunk=1, armed=0, keep=str(tmp_path))) == expected
+
+
+@pytest.mark.parametrize("again", ["b = work(b) + 10", "b += len(out) + 10", "if n > 2: b = len(out) + 10"])
+def test_a_variable_that_is_assigned_early_and_then_again_has_its_later_value(notebook, again):
+    cell = f"""out = []
+for n in range(6):
+    b = dice.randint(0, 9)
+    c = work(b)
+    {again}
+    out.append(c / (len(out) - 4))"""
+    serial.compare(notebook, "import random\ndice = random.Random(1)", cell, "b, c, out", raises="ZeroDivisionError")

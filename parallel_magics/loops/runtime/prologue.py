@@ -1,5 +1,6 @@
 """Runs a loop's prologue in the kernel before each item is sent, and undoes it for items that were not applied."""
 
+import ast
 import math
 import sys
 import time
@@ -11,7 +12,7 @@ from typing import Any
 
 from parallel_magics.errors import UnsafeLoop
 from parallel_magics.loops.analysis import estimators
-from parallel_magics.loops.analysis.usage import usage
+from parallel_magics.loops.analysis.usage import bound_by, usage, walk_scope
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.planning.prologue.plan import ProloguePlan
@@ -220,11 +221,23 @@ class Prologue:
             sent = dict(_counterparts(self._replay(owed[0], line), owed[0].values))
             for name in self._temporaries | self._prologue.variables:
                 self._scope[name] = sent.get(id(self._scope[name]), self._scope[name])
-            self._namespace.update({n: self._scope[n] for n in self._temporaries if self._scope[n] is not _UNSET})
+            assigned = {name for name in self._temporaries if self._scope[name] is not _UNSET}
+            self._namespace.update({name: self._scope[name] for name in assigned - self._assigned_by_rest(line)})
         self._namespace.update({name: self._scope[name] for name in self._prologue.variables})
         self._passes.clear()
         self._checkpoints.clear()
         return start, self._checkpoint()
+
+    def _assigned_by_rest(self, line: int) -> set[str]:
+        """Return the variables that the rest of the body may assign after the prologue has, up to this line."""
+        prologue = self._prologue
+
+        def last_lines(statements: list[ast.stmt]) -> dict[str, int]:
+            nodes = (node for node in walk_scope(*statements) if 0 < getattr(node, "lineno", 0) <= line)
+            return {name: getattr(node, "lineno", 0) for node in nodes for name in bound_by([node])}
+
+        early = last_lines(prologue.body)
+        return {name for name, at in last_lines(prologue.rest).items() if at > early.get(name, 0)}
 
     def _replay(self, made: _Pass, until: float) -> tuple[Any, ...]:
         """Run the prologue again for an item, up to line `until`, with the results that its reads gave before.
