@@ -3,7 +3,9 @@
 import io
 import os
 import shutil
+import stat
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,6 +15,7 @@ from parallel_magics import system
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.tries.undo import CLAIMS, TURN, Entry, UndoReader
 
+_CLOCK_LAG = 20_000_000  # nanoseconds by which a file system's clock may be behind
 _root: str | None = None
 
 
@@ -42,8 +45,12 @@ def _note_folders(folders: set[str], entries: list[Entry]) -> None:
 class ChangedFiles:
     """Follows the workers' undo log, so that an item's changes to files can be undone until the item is applied."""
 
-    def __init__(self, run: int, gives_turns: bool) -> None:
-        """Choose the run's folder. With `gives_turns`, create the file that tells workers which item's turn it is."""
+    def __init__(self, run: int, gives_turns: bool, orders_times: bool) -> None:
+        """Choose the run's folder. With `gives_turns`, create the file that tells workers which item's turn it is.
+
+        With `orders_times`, the files' modification times are made to follow the order of the items.
+        """
+        self._orders_times, self._started, self._newest = orders_times, time.time_ns(), 0
         self.folder = (root := _private_folder()) and os.path.join(root, f"{os.getpid()}-{run}")
         self._reader = UndoReader(self.folder) if self.folder else None
         self._entries: defaultdict[int, list[Entry]] = defaultdict(list)
@@ -90,17 +97,34 @@ class ChangedFiles:
         if self._turn:
             self._turn.seek(0)
             self._turn.write(position.to_bytes(8, "little"))
-        for item in [each for each in self._entries if each < position]:
+        for item in sorted(each for each in self._entries if each < position):
             self._settle(item)
 
     def _settle(self, item: int) -> None:
         """Make an item's changes final, by deleting its backup copies."""
         _note_folders(self._needed_folders, entries := self._entries.pop(item))
+        for path in dict.fromkeys(each.path for each in entries) if self._orders_times else ():
+            self._make_newest(path)
         for each in entries:
             if each.copy:
                 shutil.rmtree(each.copy, ignore_errors=True)  # it may be the copy of a folder
                 with suppress(OSError):
                     os.remove(each.copy)
+
+    def _make_newest(self, path: str) -> None:
+        """Make an item's file newer than those of earlier items, so that code can find the latest checkpoint.
+
+        A time from before the run is left alone, since the item has chosen it, as `shutil.copy2` does.
+        """
+        with suppress(OSError):
+            facts = os.lstat(path)
+            if stat.S_ISLNK(facts.st_mode) or not self._started - _CLOCK_LAG <= facts.st_mtime_ns <= time.time_ns():
+                return
+            if facts.st_mtime_ns > self._newest:
+                self._newest = facts.st_mtime_ns
+            else:
+                self._newest = max(time.time_ns(), self._newest + 1000)
+                os.utime(path, ns=(facts.st_atime_ns, self._newest))
 
     def undo(self, is_thrown_away: Callable[[int], bool]) -> Iterator[OSError]:
         """Undo the file changes of the discarded items, latest first, and yield any errors.

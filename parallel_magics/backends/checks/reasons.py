@@ -60,6 +60,11 @@ def for_path(name: str) -> Setback:
     return Setback(f"its items take turns at {name}", _OWN_PATHS)
 
 
+def for_log(name: str) -> Setback:
+    """Return the setback for items that read the file `name`, to which a handler of the notebook's writes."""
+    return Setback(f"its items read the log {name}, which only the kernel writes", "Read it after the loop.")
+
+
 def remark_on_turns(name: str) -> str:
     """Return the closing line's note that items had to use the file `name` one at a time."""
     return f" The items took turns at {name}. {_OWN_PATHS}"

@@ -1,6 +1,8 @@
 """Checks the files, variables and generators that each item used in a worker, and applies its effects in order."""
 
 import bisect
+import functools
+import logging
 import math
 import os
 import weakref
@@ -94,7 +96,7 @@ class Traces:
         self.chain = None  # follows the seeded generators, if items are to draw the serial numbers
         if settings.draws and not lessons.draws_own_numbers:
             self.chain = DrawChain(lessons, shared, spec.ledger.position, settings.draws)
-        self._files = ChangedFiles(spec.id, bool(lessons.shared_paths)) if is_local else None
+        self._files = ChangedFiles(spec.id, bool(lessons.shared_paths), not self._is_kept) if is_local else None
         self._conflicts: defaultdict[str | None, FileConflicts] = defaultdict(FileConflicts)  # by host
         self._told: set[str] = set()  # the paths that the user has been warned about
         self.playing: Callable[[], int] | None = None  # returns the item whose ordered statements are running
@@ -142,6 +144,8 @@ class Traces:
                 if use < Use.REPLACE or not self._is_local:  # a local write is in the undo log instead
                     for each in {path, path.rstrip(os.sep)}:  # a folder that an item has found must not be removed
                         self._note_use(event.item, each, use, host)
+                if not self._settings.must_use_workers and use is Use.READ and path in self._log_files:
+                    self._run.set_back(reasons.for_log(name_of(path)), event.item)
                 if not (self._settings.is_early or self._is_too_early(event.offset, path, use)):
                     continue
             elif not (self._run.delivery.kind is Kind.LOOP or self.needs_order):
@@ -154,6 +158,13 @@ class Traces:
             self._waiting.setdefault(event.item, []).append(event)
         self._read_log()
         return [each for each in events if each.kind not in TRACES]
+
+    @functools.cached_property
+    def _log_files(self) -> set[str]:
+        """The files of the kernel's log handlers, which get an item's records only after the item has run."""
+        loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+        handlers = (each for logger in loggers for each in getattr(logger, "handlers", ()))
+        return {os.path.realpath(each.baseFilename) for each in handlers if isinstance(each, logging.FileHandler)}
 
     def _is_too_early(self, offset: int, path: str, use: Use) -> bool:
         """Return whether a worker has used a path that an earlier, ordered statement of its iteration may use too."""
@@ -389,6 +400,8 @@ class Traces:
             return not (ledger.is_consumed(item) or item in ledger.failures or any(item in each for each in waiting))
 
         self.undo_files(is_thrown_away)
+        if self._files:
+            self._files.advance(ledger.position)
         if self.chain and not has_failed:
             self.chain.stop_at(ledger.position)
         return self.chain.seeded if self.chain else set()
