@@ -178,7 +178,7 @@ class SharedData:
 
     def open(self, parcel: Parcel, memory: memoryview | None) -> Any:
         """Unpickle a parcel that a worker has sent back. It may refer to shared data, but not to items."""
-        return unpack(parcel, memory, Scope(self.namespace), references.resolver(self.objects))[0]
+        return unpack(parcel, memory, Scope(self.namespace, reuse_classes=True), references.resolver(self.objects))[0]
 
     def take_over(self, other: "SharedData") -> None:
         """Make this a copy of `other`, which must have no data in its segment.

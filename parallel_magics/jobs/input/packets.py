@@ -86,7 +86,7 @@ class Packet:
     def open(self, parcel: Parcel, memory: memoryview | None) -> tuple[Any, list[Any]]:
         """Unpickle a parcel, resolving its references to the shared data and to this packet's objects."""
         resolve = references.resolver(self.shared.objects, self.objects)
-        return unpack(parcel, memory, Scope(self.shared.namespace), resolve)
+        return unpack(parcel, memory, Scope(self.shared.namespace, reuse_classes=True), resolve)
 
     def differs(self, position: int) -> bool:
         """Return whether an iterator's item no longer pickles as it did when it was taken.

@@ -54,7 +54,7 @@ def open_step(step: Loose, packet: Packet, namespace: dict[str, Any], returned: 
     `returned` holds the objects of the iteration's earlier steps, and this step's objects are added to it.
     """
     resolve = references.resolver(packet.shared.objects, packet.objects, returned)
-    parts, copies = unpack_loose(step, Scope(namespace), resolve)
+    parts, copies = unpack_loose(step, Scope(namespace, reuse_classes=True), resolve)
     returned += copies
     return Opened(*parts)
 

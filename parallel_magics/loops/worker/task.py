@@ -212,7 +212,8 @@ class _LoopRunner:
         self._work, work.ends = work, []
         exact = self._task.careful or work.mutable or self._session.journal
         histories = self._histories.items()
-        keepers = [self._keeper(name) if work.mutable else each.recent.append for name, each in histories]
+        may_be_in_kernel = work.mutable or self._session.journal
+        keepers = [self._keeper(name) if may_be_in_kernel else each.recent.append for name, each in histories]
         record = (self._send, self._close) if exact else (work.values.extend, None)
         self._arguments = work.running, work.values, *record, work.ends.append, *self._helpers(), *keepers
 
@@ -295,10 +296,13 @@ class _LoopRunner:
         """Return the function that keeps a temporary's value at the end of each iteration.
 
         A value that is part of the item is sent to the kernel at once, while both sides still know it by its number.
+        So is one that a call has stored in the shared data, so that the kernel gets one object and not two.
         """
 
+        journal = self._session.journal
+
         def keep(entry: tuple[int, Any]) -> None:
-            if id(entry[1]) in self._session.known:
+            if id(entry[1]) in self._session.known or (journal and journal.has_stored(entry[1])):
                 self._bindings.append((name, entry[1]))
                 entry = entry[0], Mark.IN_KERNEL
             self._histories[name].recent.append(entry)

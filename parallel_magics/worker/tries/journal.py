@@ -13,6 +13,7 @@ from parallel_magics.transfer.tracking.recorders import (
     join,
 )
 from parallel_magics.transfer.tracking.slots import Slot
+from parallel_magics.transfer.tracking.state import has_identity
 from parallel_magics.worker.actions import Forbidden
 from parallel_magics.worker.messages import Change, Trace
 from parallel_magics.worker.output.capture import capture
@@ -90,6 +91,12 @@ class ItemJournal:
             else:
                 self._on_use(number)
         return tuple(edits)
+
+    def has_stored(self, value: object) -> bool:
+        """Return whether the running item has put this very object into the shared data since the last `take_edits`."""
+        arguments = (each for _, calls in self._journal.edits for _, given in calls for each in given)
+        assigned = (slot.get(self._namespace) for _, slot in self._slots)
+        return has_identity(value) and any(each is value for each in (*arguments, *assigned))
 
     def end_block(self) -> float:
         """Report the entries that were read, and reset the stand-ins. Return roughly how many seconds they cost."""
