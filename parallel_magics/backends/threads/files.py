@@ -22,6 +22,7 @@ from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.names import names_in
 from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
+from parallel_magics.worker.messages import Trace
 
 _APPEND_MODE = re.compile(r"a[bt+]{,2}")
 _EXISTENCE = ("exists", "lexists", "isfile", "is_file", "isdir", "is_dir")  # these do not look at a file's content
@@ -82,7 +83,11 @@ class CallAccesses:
             if not stamp:
                 self._made_by[path] = call.index
             return functools.partial(self._divert, call, path)
-        if use is not Use.REPLACE and (maker := self._made_by.get(path, -1)) > call.index:
+        if (
+            use is not Use.REPLACE
+            and not (use is Use.APPEND and only_appends)
+            and (maker := self._made_by.get(path, -1)) > call.index
+        ):
             self.too_late.append(FileConflict(path, call.index, maker, False))
         sees_appends = not (use is Use.READ and stamp and caller.f_code.co_name in _EXISTENCE)
         # Code often asks whether a file is missing or empty before it appends, to decide whether to write a header.
@@ -151,12 +156,14 @@ class CallAccesses:
         """Redirect the call's appends to an anonymous file, whose content goes to the real one in the call's turn."""
         may_follow = os.path.basename(path) in self._likely_appended and call.index > self._turns.position
         may_follow |= any(each.index <= call.index for each in self._held.get(path, ()))
-        spool, start = system.files.nameless(), os.fstat(file.fileno()).st_size or int(may_follow)
+        spool, start = system.files.nameless(), (size := os.fstat(file.fileno()).st_size) or int(may_follow)
         os.lseek(spool, start, os.SEEK_SET)  # code checks the position to decide whether to write a header
         os.dup2(spool, file.fileno(), inheritable=False)
         held = _Appended(call.index, path, spool, start, file)
         self._held.setdefault(path, []).append(held)
         call.on_end += [held.take_in]
+        if self._is_kept:  # the store cannot tell from the file's size that this item has added to it
+            call.on_end += [lambda: call.emit(Trace.PATH, (path, Use.APPEND, (size, 0, True))) if held.data else None]
 
         def append() -> None:
             """Make the append, and note a conflict if the code may have been misled about the file being empty."""
@@ -177,7 +184,7 @@ class _Appended:
 
     def __init__(self, index: int, path: str, spool: int, start: int, file: Any) -> None:
         self.index, self._is_written, self._lock = index, False, threading.RLock()
-        self._path, self._spool, self._start, self._file, self._data = path, spool, start, file, b""
+        self._path, self._spool, self._start, self._file, self.data = path, spool, start, file, b""
 
     def take_in(self, even_if_open: bool = False) -> None:
         """Read the data into memory and close the anonymous file, if the call has closed its own or `even_if_open`.
@@ -187,7 +194,7 @@ class _Appended:
         with self._lock:
             if self._spool >= 0 and (even_if_open or self._file.closed):
                 spool, self._spool = self._spool, -1
-                self._data = system.files.read_at(spool, max(0, os.fstat(spool).st_size - self._start), self._start)
+                self.data = system.files.read_at(spool, max(0, os.fstat(spool).st_size - self._start), self._start)
                 os.close(spool)
 
     def append(self) -> bool:
@@ -198,7 +205,7 @@ class _Appended:
             with io.FileIO(self._path, "a") as real:
                 self._is_written, was_empty = True, not os.fstat(real.fileno()).st_size
                 self.take_in(even_if_open=True)
-                real.write(self._data)
+                real.write(self.data)
                 if not self._file.closed:  # further writes go to the real file
                     os.dup2(real.fileno(), self._file.fileno(), inheritable=False)
             return was_empty != (self._start == 0)

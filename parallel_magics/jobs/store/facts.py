@@ -67,6 +67,7 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
     facts: dict[tuple[str, str], object] = {}
     written: dict[str, list[Use]] = {}
     sizes: dict[str, int] = {}  # of each written file, before the item first appended to it
+    held = set[str]()  # the files whose appends wait for a thread's turn, which a third part of the stamp says
     for _, _, kind, content in events:
         if kind == Trace.VARIABLE:
             name, _, by_user = content
@@ -82,6 +83,7 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
         elif kind == Trace.PATH:
             written.setdefault(content[0], []).append(content[1])
             sizes.setdefault(content[0], content[2][0] if content[2] else 0)
+            held.update(content[:1] if content[2] and content[2][2:] else ())
     for path, uses in written.items():
         facts.pop(("listed", os.path.dirname(path)), None)
         facts.pop(("read", path), None)
@@ -89,7 +91,7 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
             facts["written", path] = True
         if exists or uses[0] is Use.REMOVE:  # a scratch file that the item made and removed leaves nothing to protect
             facts["appended" if set(uses) == {Use.APPEND} else "replaced", path] = started
-        if ("appended", path) in facts and _size(path) > sizes[path]:
+        if ("appended", path) in facts and (path in held or _size(path) > sizes[path]):
             facts["longer", path] = sizes[path]
         if ("replaced", path) in facts and (state := state_of(path)):
             facts["left", path] = state
