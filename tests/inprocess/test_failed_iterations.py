@@ -211,3 +211,8 @@ for n in range(6):
     {again}
     out.append(c / (len(out) - 4))"""
     serial.compare(notebook, "import random\ndice = random.Random(1)", cell, "b, c, out", raises="ZeroDivisionError")
+
+
+def test_an_ordered_statement_that_raises_keeps_what_it_has_assigned_midway(notebook):
+    cell = "out = []\nfor n in range(6):\n    b = work(n)\n    if (b := len(out) + 10): out.append(1 / (n - 4))"
+    serial.compare(notebook, "", cell, "b, out", raises="ZeroDivisionError")

@@ -382,7 +382,9 @@ class Splitter:
         step.kernel = ast.copy_location(ast.With(self._modes, [kernel]), node) if self._modes else kernel
         step.is_quiet = shortcuts.is_inert(kernel, setting.effects)
         step.binds = found.binds | (setting.uses.rebinds(found.reads) & setting.bound)
-        overwritten = set() if flow.skipped else found.sure
+        # If the step raises, only the kernel knows whether it had come to a `:=`, so it must have the earlier value.
+        midway = usage(*(each.target for each in walk_scope(kernel) if isinstance(each, ast.NamedExpr))).binds
+        overwritten = set() if flow.skipped else found.sure - midway
         own = setting.bound.intersection(reads | (step.binds - overwritten))
         step.exports = sorted(name for name in own if name not in setting.carried)
         step.assigned = {name for name in own if name in flow.assigned and name not in flow.held}
