@@ -42,8 +42,9 @@ def watch(candidates: applies.CandidateSource, numpy: Any) -> None:
 
     @functools.wraps(call)
     def call_vectorized(own: Any, /, *arrays: Any, **keywords: Any) -> Any:
-        sizes = (len(each) if isinstance(each, list) else getattr(each, "size", 1) for each in arrays)
-        size = max((each for each in sizes if type(each) is int), default=0)
+        shapes = [(len(each),) if isinstance(each, list) else getattr(each, "shape", ()) for each in arrays]
+        axes = itertools.zip_longest(*(each[::-1] for each in shapes if isinstance(each, tuple)), fillvalue=1)
+        size = math.prod(map(max, axes))
         is_plain = type(own) is numpy.vectorize and not (keywords or own.signature or own.excluded)
         if not (is_plain and size >= _LEAST_CALLS and applies.is_python(own.pyfunc) and (entry := candidates.enter())):
             return call(own, *arrays, **keywords)
@@ -83,7 +84,7 @@ class _ElementCalls(applies.Calls):
         self.again, self._size, self._arguments = again, size, list[Any]()
 
     def _total(self) -> int:
-        """Return roughly how many calls NumPy will make: the size of the largest argument."""
+        """Return roughly how many calls NumPy will make: the size to which the arguments broadcast."""
         return self._size
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:

@@ -5,7 +5,9 @@ Most of these checks only save a wasted attempt: the checks during a run would f
 
 import ast
 import builtins
+import functools
 import itertools
+import logging
 import sys
 from collections.abc import Iterator, Mapping
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -25,14 +27,16 @@ from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions, Options
+from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.attributes import attributes_of
-from parallel_magics.transfer.callees import changes_itself
+from parallel_magics.transfer.callees import Callees, callees, changes_itself
 from parallel_magics.transfer.generators import global_source, is_generator, is_seeded
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import Names, names_in
 from parallel_magics.transfer.origin import code_of, is_library_file, package_of
 
 _FEW_ITEMS = 40  # with fewer, one wasted attempt in each worker would slow a loop noticeably
+_PRECISIONS = frozenset({"prec", "rounding", "dps"})  # of decimal and mpmath
 _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does these in C, where no worker can stop it
 # Calls that give a new iterator or view over their receiver or argument, which no other code holds.
 _VIEWS = frozenset({"items", "keys", "values", "iterrows", "itertuples", "tqdm"})
@@ -146,6 +150,13 @@ def check_work(program: Program, facts: Facts, options: LoopOptions, is_explicit
     words = words.union(*(names_in(code_of(each)).mentioned for each in _helpers(plan, facts)))
     if setters := [word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)]:
         raise UnsafeLoop(f"`{min(setters)}` changes a setting of its own process. Set it before the loop.")
+    code = facts.called_by(plan.workers_side(), skipped=plan.carried)
+    stored = set[str]().union(*(names_in(each).stored_attributes for each, _ in facts.callees.scopes))
+    if stored & _PRECISIONS and words & {"getcontext", "mp"} and words.isdisjoint({"localcontext", "workdps"}):
+        raise UnsafeLoop(f"`{min(stored & _PRECISIONS)}` is a setting of its own process. Set it before the loop.")
+    _check_logging(code, words | code.words)
+    if options.job.seed is None:
+        _check_caches(code)
     if (not is_explicit and words & _COMMITS) or (plan.breaks and not options.allow_break and program.leaves_traces):
         cure = "If later items may do so before the `break` is known, add --allow-break."
         cure *= is_explicit or not words & _COMMITS
@@ -162,9 +173,38 @@ def check_work(program: Program, facts: Facts, options: LoopOptions, is_explicit
                 raise UnsafeLoop(f"`{name}` takes gradients. If none are needed, use torch.no_grad().")
 
 
-def check_threads(plan: Plan, facts: Facts) -> None:
-    """Raise `UnsafeLoop` if the code visibly draws from a seeded generator, which the threads would share."""
-    code = facts.called_by(plan.workers_side(), skipped=plan.carried)
+def _check_logging(code: Callees, words: set[str]) -> None:
+    """Raise `UnsafeLoop` if the code uses a logger's handlers, which stay in the kernel, or leaves new ones behind."""
+    if "getLogger" not in words and not any(isinstance(it, logging.Logger) or it is logging for it in code.objects):
+        return
+    found = words & {"handlers", "hasHandlers"}
+    found |= words & {"addHandler"} if "removeHandler" not in words else set()
+    found |= words & {"basicConfig"} if not logging.root.handlers or "force" in code.strings else set()
+    if found:
+        raise UnsafeLoop(
+            f"`{min(found)}` works on the log handlers of its own process. "
+            "Set them up before the loop, or add a handler and remove it again within one call."
+        )
+
+
+def _check_caches(code: Callees) -> None:
+    """Raise `UnsafeLoop` if a cached function draws seeded numbers, which each worker would draw anew."""
+    for each in code.objects:
+        if isinstance(each, functools.cached_property):
+            function, is_filled = each.func, any(each.attrname in attributes_of(obj) for obj in code.objects)
+        elif type(each) is cpython.CACHED_FUNCTION and type(function := each.__wrapped__) is FunctionType:
+            is_filled = each.cache_info().currsize > 0 and not function.__code__.co_argcount
+        else:
+            continue
+        if not is_filled and _draws_seeded(callees([function])):
+            raise UnsafeLoop(
+                f"`{function.__name__}` caches what it draws from a seeded generator, and each worker would draw anew. "
+                "Call it before the loop, and use that value."
+            )
+
+
+def _draws_seeded(code: Callees) -> bool:
+    """Return whether the code visibly draws from a seeded generator that it has not made itself."""
     sources = [
         getattr(each, "__self__", each) if isinstance(each, MethodType | BuiltinMethodType) else each
         for each in code.objects
@@ -172,9 +212,14 @@ def check_threads(plan: Plan, facts: Facts) -> None:
     modules = {each.__name__ for each in code.objects if isinstance(each, ModuleType)}
     modules |= {"numpy.random"} if "numpy" in modules and "random" in code.words else set()
     sources += [global_source(name) for name in ("random", "numpy.random") if name in modules]
-    if code.words.isdisjoint({"Random", "default_rng"}) and any(
-        is_generator(each) and is_seeded(each) for each in sources
-    ):
+    is_shared = code.words.isdisjoint({"Random", "default_rng"})
+    return is_shared and any(is_generator(each) and is_seeded(each) for each in sources)
+
+
+def check_threads(plan: Plan, facts: Facts) -> None:
+    """Raise `UnsafeLoop` if the code visibly draws from a seeded generator, which the threads would share."""
+    code = facts.called_by(plan.workers_side(), skipped=plan.carried)
+    if _draws_seeded(code):
         raise UnsafeLoop(
             "Its calls draw from a seeded generator, and threads would do so out of turn. "
             "Draw in the loop's body and pass the numbers on, or from a new generator, such as random.Random()."
