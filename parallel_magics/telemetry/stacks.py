@@ -9,6 +9,7 @@ import faulthandler
 import json
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -69,9 +70,16 @@ def of_thread(thread: threading.Thread) -> list[Frame]:
 
 
 def _frames(thread: threading.Thread) -> list[Frame]:
-    """Return a thread's frames, innermost first."""
-    frames = collector.frames_of(thread.ident or 0)[:_DEPTH]
-    return [Frame(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in frames]
+    """Return a thread's frames, innermost first.
+
+    Garbage collection is paused, since it would run the user's finalizers while that thread frees its frames.
+    """
+    with collector.Paused():
+        frame, frames = sys._current_frames().get(thread.ident or 0), list[Frame]()
+        while frame is not None and len(frames) < _DEPTH:
+            frames.append(Frame(file=frame.f_code.co_filename, line=frame.f_lineno or 0, function=frame.f_code.co_name))
+            frame = frame.f_back
+    return frames
 
 
 def _unescaped(text: str) -> str:
