@@ -216,3 +216,9 @@ for n in range(6):
 def test_an_ordered_statement_that_raises_keeps_what_it_has_assigned_midway(notebook):
     cell = "out = []\nfor n in range(6):\n    b = work(n)\n    if (b := len(out) + 10): out.append(1 / (n - 4))"
     serial.compare(notebook, "", cell, "b, out", raises="ZeroDivisionError")
+
+
+@pytest.mark.parametrize("failing", ["work(n) / (n - 4)", "out.append(work(n) / (n - 4))"])
+def test_an_object_that_a_step_has_stored_is_still_the_variables_after_an_error(notebook, failing):
+    cell = f"out = []\nfor n in range(6):\n    row = [work(n)]; out.append(row); row.append(len(out))\n    {failing}"
+    serial.compare(notebook, "", cell, "row, row is out[-1]", raises="ZeroDivisionError")

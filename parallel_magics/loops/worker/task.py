@@ -279,6 +279,9 @@ class _LoopRunner:
         if not isinstance(error, MemoryError):
             names = self._task.temporaries + self._task.handed_over
             left = self._failed[work.running[0]] = assigned(self._session.namespace, names)
+            for name in [name for name, value in left.items() if any(value is each for each in self._returned)]:
+                self._bindings.append((name, left[name]))  # a step has had this object, and may have changed it
+                left[name] = Mark.IN_KERNEL
             with suppress(Exception):  # the iteration's own error matters more
                 if step := step_cut_short(error):
                     self._record(step)
