@@ -222,3 +222,9 @@ def test_an_ordered_statement_that_raises_keeps_what_it_has_assigned_midway(note
 def test_an_object_that_a_step_has_stored_is_still_the_variables_after_an_error(notebook, failing):
     cell = f"out = []\nfor n in range(6):\n    row = [work(n)]; out.append(row); row.append(len(out))\n    {failing}"
     serial.compare(notebook, "", cell, "row, row is out[-1]", raises="ZeroDivisionError")
+
+
+def test_both_sides_of_one_statement_raise(notebook):
+    body = "a = work(n)\n    for j in range(2): a = inverse(len(out) - 3) + inverse(n - 3)\n    out.append(a)"
+    cell = f"out = []\nfor n in range(6):\n    {body}"
+    serial.compare(notebook, "def inverse(v): return 1 / v", cell, "a, j, out", raises="ZeroDivisionError")

@@ -410,7 +410,13 @@ class _LoopRunner:
         last = {name: deque([(-1, Mark.UNSET)], maxlen=1) for name in self._histories}
         keepers = [each.append for each in last.values()]
         try:
-            self._function(items, rerun.items.start, running, [], send, None, do_nothing, *self._helpers(), *keepers)
+            try:
+                arguments = running, [], send, None, do_nothing, *self._helpers(), *keepers
+                self._function(items, rerun.items.start, *arguments)
+            except Exception as error:
+                if step := step_cut_short(error):  # the kernel may have raised before it needed this value
+                    send(step)
+                raise
         except EndOfAttempt:
             values = {name: session.namespace.get(name, Mark.GONE) for name in rerun.names}
             values |= {name: Mark.IN_KERNEL for name in values.keys() & sent.keys() if values[name] is sent[name]}
