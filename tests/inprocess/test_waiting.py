@@ -386,3 +386,8 @@ def test_calls_do_not_wait_to_append_to_read_a_column_or_to_look_for_a_file_of_t
     """)
     assert not notebook.parallel("for n in range(12): fill(n)\nassert list(rows.page) == pages", "--io 6").stderr
     assert server.most >= 3
+
+
+def test_an_ordered_statement_sees_an_object_as_it_was_before_a_later_call_changed_it(notebook):
+    cell = "out = []\nfor n in range(6):\n    row = [work(n)]; out.extend(row); grow(row)"
+    compare(notebook, "def grow(row): row.append(-1)", cell, "out, row", "--io 3")

@@ -45,6 +45,15 @@ def uses_files(names: Names) -> bool:
     return any(calls.of_name(word) & on_files or word.startswith(READING_WORDS) for word in names.mentioned)
 
 
+def changes_argument(call: ast.Call, facts: Facts) -> bool:
+    """Return whether the functions behind a call visibly change an object that one of them is given."""
+    for code in map(code_of, facts.called_by([call.func]).functions):
+        names, given = names_in(code), code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if not (calls.changed_variables(names) | names.given_attributes).isdisjoint(set(given) - {"self"}):
+            return True
+    return False
+
+
 def has_visible_effects(node: ast.expr, facts: Facts) -> bool:
     """Return whether the functions that this code calls visibly print, draw, write, or change data outside themselves.
 

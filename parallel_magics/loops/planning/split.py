@@ -16,6 +16,7 @@ from parallel_magics.loops.analysis.carried import Uses
 from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.effects import Effects
 from parallel_magics.loops.analysis.files import Files
+from parallel_magics.loops.analysis.traces import changes_argument
 from parallel_magics.loops.analysis.usage import callee, calls_in, jumps, placed, sure_if_true, usage, walk_scope
 from parallel_magics.loops.planning import shortcuts
 from parallel_magics.loops.planning.steps import Reason, Step
@@ -156,6 +157,10 @@ class Splitter:
             for write in self.setting.effects.writes(node):  # an earlier step may have yet to read the object
                 if reason := flow.held.get(_recorded(write.root)):
                     return reason
+            for call in calls_in(node):
+                held = [flow.held[key] for key in map(_recorded, sorted(usage(call).reads)) if key in flow.held]
+                if held and changes_argument(call, self.setting.effects.facts):
+                    return held[0]
         for name in sorted(found.reads & self.setting.added_to_by_calls):
             return Reason(name, "a call adds to it, in order")
         for name in () if self.setting.in_threads else sorted(found.reads & _OF_THE_PROCESS):
