@@ -43,6 +43,7 @@ class KernelFiles(NamedTuple):
         return any(re.search(each, path) for each in (*self.written, *(self.read if use >= Use.REPLACE else ())))
 
 
+# The empty pattern matches every path.
 NO_FILES, ANY_FILES = KernelFiles(), KernelFiles(written=[""])
 
 

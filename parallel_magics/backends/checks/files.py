@@ -82,6 +82,7 @@ class ChangedFiles:
                 self._claims.write(os.fsencode(path) + b"\0")
 
     def release_claims(self) -> None:
+        """Let workers change the claimed paths again."""
         if self._claims and self._claims.tell():
             self._claims.truncate(self._claims.seek(0))
 
@@ -101,7 +102,7 @@ class ChangedFiles:
             self._settle(item)
 
     def _settle(self, item: int) -> None:
-        """Make an item's changes final, by deleting its backup copies."""
+        """Make an item's changes final: put its files' times in order, and delete its backup copies."""
         _note_folders(self._needed_folders, entries := self._entries.pop(item))
         for path in dict.fromkeys(each.path for each in entries) if self._orders_times else ():
             self._make_newest(path)

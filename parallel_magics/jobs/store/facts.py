@@ -67,7 +67,7 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
     facts: dict[tuple[str, str], object] = {}
     written: dict[str, list[Use]] = {}
     sizes: dict[str, int] = {}  # of each written file, before the item first appended to it
-    held = set[str]()  # the files whose appends wait for a thread's turn, which a third part of the stamp says
+    held = set[str]()  # the files that do not show the item's appends yet
     for _, _, kind, content in events:
         if kind == Trace.VARIABLE:
             name, _, by_user = content
@@ -81,9 +81,12 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
         elif kind == Trace.PATH and content[1] < Use.REPLACE:
             facts.setdefault(("listed" if content[1] is Use.LIST else "read", content[0]), content[2])
         elif kind == Trace.PATH:
-            written.setdefault(content[0], []).append(content[1])
-            sizes.setdefault(content[0], content[2][0] if content[2] else 0)
-            held.update(content[:1] if content[2] and content[2][2:] else ())
+            path, use, stamp = content
+            size, _, *is_held = stamp or (0, 0)  # a thread adds a third part if its append waits for its turn
+            written.setdefault(path, []).append(use)
+            sizes.setdefault(path, size)
+            if is_held:
+                held.add(path)
     for path, uses in written.items():
         facts.pop(("listed", os.path.dirname(path)), None)
         facts.pop(("read", path), None)

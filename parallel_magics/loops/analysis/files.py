@@ -42,7 +42,7 @@ _TARGETS = (ast.Name, ast.Tuple, ast.List, ast.Starred)
 # The syntax, apart from calls, that an expression may contain if it only builds a path.
 _SPELLING = (
     *(ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.JoinedStr, ast.FormattedValue, ast.BinOp),
-    *(ast.UnaryOp, ast.IfExp, ast.Compare, ast.Tuple, ast.keyword, ast.operator, ast.unaryop, ast.cmpop, ast.Load),
+    *(ast.UnaryOp, ast.IfExp, ast.Compare, ast.Tuple, ast.keyword, ast.operator, ast.unaryop, ast.cmpop),
 )
 
 

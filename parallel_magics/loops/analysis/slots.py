@@ -32,7 +32,7 @@ _LARGEST_FORMULA = 500  # in nodes; a chain of temporaries can double a formula'
 _MOST_PAIRS = 10_000  # of a read and a write of one container, since every pair is compared
 _KEY_SYNTAX = (
     *(ast.Constant, ast.Tuple, ast.Slice, ast.BinOp, ast.UnaryOp, ast.JoinedStr, ast.FormattedValue),
-    *(ast.Attribute, ast.Subscript, ast.operator, ast.unaryop, ast.expr_context),
+    *(ast.Attribute, ast.Subscript, ast.operator, ast.unaryop),
 )
 
 

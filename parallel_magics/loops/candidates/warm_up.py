@@ -104,7 +104,7 @@ class Costs:
         return f"its loop has too few items at a time, of {each} each, to be worth sending"
 
     @functools.cached_property
-    def _least_first(self) -> float:
+    def _least_to_plan(self) -> float:
         """The seconds of work from which the loop is worth planning, and starting the workers for."""
         return _LEAST_WORK + _WORK_PER_NODE * max(0, len(walk(self._syntax)) - _FEW_NODES)
 
@@ -112,7 +112,10 @@ class Costs:
         """Return whether this many seconds of work are worth a job."""
         if self.spent > self._doubted_until:
             self._least, self._doubted_until = _LEAST_AGAIN, math.inf
-        return work >= self._least and (longer := max(work, self.spent)) >= _LEAST_WORK and longer >= self._least_first
+        longer = max(work, self.spent)
+        if work < self._least or longer < _LEAST_WORK:  # a quick loop is thus spared the count of its syntax nodes
+            return False
+        return longer >= self._least_to_plan
 
     def note_job(self, items: int, each: float, seconds: float) -> None:
         """Record that a job took `seconds` in all, for a number of `items` that took `each` seconds apiece.

@@ -146,11 +146,11 @@ def may_commit(facts: Facts) -> bool:
 def check_work(program: Program, facts: Facts, options: LoopOptions, is_explicit: bool) -> None:
     """Raise `UnsafeLoop` if the workers' side would do something that their checks would miss, or see too late."""
     plan = program.plan
+    code = facts.called_by(plan.workers_side(), skipped=plan.carried)
     words = set(map(callee, own_calls(*plan.workers_side())))
-    words = words.union(*(names_in(code_of(each)).mentioned for each in _helpers(plan, facts)))
+    words = words.union(*(names_in(code_of(each)).mentioned for each in code.functions))
     if setters := [word for word in words if calls.Effect.SETS_PROCESS in calls.of_name(word)]:
         raise UnsafeLoop(f"`{min(setters)}` changes a setting of its own process. Set it before the loop.")
-    code = facts.called_by(plan.workers_side(), skipped=plan.carried)
     stored = set[str]().union(*(names_in(each).stored_attributes for each, _ in facts.callees.scopes))
     if stored & _PRECISIONS and words & {"getcontext", "mp"} and words.isdisjoint({"localcontext", "workdps"}):
         raise UnsafeLoop(f"`{min(stored & _PRECISIONS)}` is a setting of its own process. Set it before the loop.")

@@ -104,7 +104,7 @@ class _LogHandler(logging.Handler):
 
 
 def handlers_left(name: str, fields: dict[str, Any]) -> list[logging.Handler]:
-    """Return this process's handlers for a record from a worker, except those whose like has handled it there."""
+    """Return this process's handlers for a record from a worker, except those that the worker has too."""
     found, handled = _handlers_for(name), fields.get(_HANDLED, ())
     if not (found or handled) and name == fields["name"] and logging.lastResort:
         return [logging.lastResort]
@@ -112,7 +112,7 @@ def handlers_left(name: str, fields: dict[str, Any]) -> list[logging.Handler]:
 
 
 def _handlers_for(name: str) -> list[tuple[tuple[str, str, str], logging.Handler]]:
-    """Return the handlers that get a logger's records, each with a key by which another process knows its like."""
+    """Return the handlers that get a logger's records, each with a key that is the same in every process."""
     found, logger = [], cast("logging.Logger | None", logging.getLogger(name))
     while logger:
         for each in logger.handlers:

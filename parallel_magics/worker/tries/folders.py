@@ -25,7 +25,10 @@ def may_act_on_answer(caller: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _lines_that_only_make(code: CodeType, filename: str) -> set[int]:
-    """Return the lines of the code's file that are like `if not exists(folder): makedirs(folder)`."""
+    """Return the lines of the code's file that are like `if not exists(folder): makedirs(folder)`.
+
+    `code` serves only as a key for the cache, so that a file is read again after its function has been edited.
+    """
     found = set[int]()
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(filename)))):
