@@ -79,6 +79,7 @@ class Ledger:
         self.kept = 0  # how many of those that have finished came from a store
         self.repeats: dict[bytes, int | list[int]] = {}  # for a store: the positions of the items with each digest
         self.traces: dict[int, list[OutputEvent]] = {}  # what unconsumed items have used, kept for a resume
+        self.last_writers: Any = None  # the store's `LastWriters`, since the items that share a file may span runs
         self.gone_files: set[str] = set()  # files that items in the store had written, and that are now missing
         self.replaced_files: dict[str, int] = {}  # for a store: by path, the start of the last run that replaced it
         self.unfinished_calls: UnfinishedItems | None = None  # calls in threads that have outlived a stopped run

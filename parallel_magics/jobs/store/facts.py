@@ -134,7 +134,7 @@ def places_of_states(key: bytes, facts: Collection[Fact]) -> dict[str, bytes]:
 
 
 class LastWriters:
-    """Finds the files that several items of a run write, and the last item that replaces each.
+    """Finds the files that several items of a job write, and the last item that replaces each.
 
     Only that item has to run again if the file changes later. What the others left is expected to be gone.
     """
@@ -153,7 +153,7 @@ class LastWriters:
                 writers = [self._last[name]] if name in self._last else []
                 writers += [(index, places[name])] if name in places else []
                 if writers:
-                    self._last[name] = max(writers)
+                    self._last[name] = max(reversed(writers), key=lambda each: each[0])  # an item's latest try wins
                 if self._first.setdefault(name, index) != index and has_run:
                     self._shared.add(name)
                     void += [place for _, place in writers]

@@ -197,7 +197,8 @@ class Keeping:
         # Note the missing files now, since an item that has to run may recreate one before the others are looked up.
         ledger.gone_files.update(path for path in self.shared_paths.paths if not os.path.exists(path))
         self._pending: dict[int, _Pending] = {}
-        self._last_writers = facts.LastWriters()
+        self._last_writers: facts.LastWriters = ledger.last_writers or facts.LastWriters()
+        ledger.last_writers = self._last_writers
         self._unapplied = deque[tuple[int, records.Writer, bytes]]()  # the index, writer and key of recent records
         self._used: set[records.RecordReader] = set()
         self._tally = words.StoreTally(work.describe, others[0].changed if others else [])
