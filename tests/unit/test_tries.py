@@ -75,6 +75,29 @@ def test_an_items_calls_are_merged_and_still_skip_the_same_draws(make, item, cal
 
 
 @pytest.mark.parametrize(
+    ("item", "bounds"),
+    [
+        ("dice.randint(1, 6), dice.choice('ab'), dice.randrange(3, 900, 7)", 3),
+        ("dice.randrange(10**30), dice.randrange(1)", 2),
+        ("dice.shuffle(list(range(52)))", 51),
+        ("dice.sample(range(60), 25), dice.sample('abcd', k=2)", 27),
+        ("dice.sample(range(22), 5)", 0),
+        ("dice.randint(1, 6), dice.random()", 0),
+    ],
+)
+def test_whole_numbers_are_skipped_without_their_calls(item, bounds, monkeypatch):
+    monkeypatch.delitem(sys.modules, "numba", raising=False)
+    variables, plain = {"dice": (source := random.Random(2))}, {"dice": random.Random(2)}
+    generator = rng.adapt(source)
+    start, recording = generator.save(), Recording(generator, variables)
+    exec(item, variables)
+    recording.stop()
+    (pattern := recording.pattern(start, generator.save(), 1)).skip(generator, 999)
+    exec(f"for _ in range(1000): {item}", plain)
+    assert len(pattern.bounds) == bounds and source.getstate() == plain["dice"].getstate()
+
+
+@pytest.mark.parametrize(
     ("first", "second", "meets"),
     [
         (Use.READ, Use.READ, False),

@@ -1,11 +1,15 @@
-"""Merges an item's calls on a NumPy generator into fewer and quicker ones that should use up the same numbers.
+"""Merges an item's calls on a random generator into fewer and quicker ones that should use up the same numbers.
 
 A call takes microseconds, and each further number only nanoseconds. So a worker can skip the draws of many items in the
 time of one. The result is a guess, which is tested before it is used.
 """
 
 import itertools
+import math
+import random
 import sys
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 Call = tuple[str, tuple[Any, ...], dict[str, Any]]  # a method's name, its arguments, and its keyword arguments
@@ -63,3 +67,39 @@ def _simplified(source: Any, call: Call) -> _Draws | Call:
     if given.get("p") is not None:
         return _Draws("random", {}, size)
     return _Draws("randint" if is_legacy else "integers", {"low": population}, size)
+
+
+def bounds_of(calls: list[Call]) -> tuple[int, ...]:
+    """Return the bound of each whole number that these calls draw from a `random.Random`.
+
+    Raise `ValueError` if a call draws anything else.
+    """
+    return tuple(bound for call in calls for bound in _bounds_of_one(call))
+
+
+def _bounds_of_one(call: Call) -> Iterable[int]:
+    match call:
+        case "choice", (population,), _:
+            return [len(population)]
+        case "randint", (int(low), int(high)), _:
+            return [high - low + 1]
+        case "randrange", arguments, keywords if not keywords:
+            return [len(range(*arguments))]
+        case "shuffle", (population,), _:
+            return range(len(population), 1, -1)
+        case "sample", (population, *rest), keywords if "counts" not in keywords:
+            size, count = len(population), rest[0] if rest else keywords["k"]
+            # From a population that is larger than this, Python draws again whenever it repeats a member.
+            if size <= 21 + (4 ** math.ceil(math.log(3 * count, 4)) if count > 5 else 0):
+                return range(size, size - count, -1)
+    raise ValueError(f"`{call[0]}` does not draw whole numbers below fixed bounds")
+
+
+def skip_whole_numbers(source: random.Random, bounds: Sequence[int], times: int) -> None:
+    """Draw a whole number below each bound, so many times over, without running any Python code for each.
+
+    Python draws as many bits as the bound has, until they make a number below it.
+    """
+    below = {each: filter(each.__gt__, map(source.getrandbits, itertools.repeat(each.bit_length()))) for each in bounds}
+    series = itertools.chain.from_iterable(itertools.repeat([below[each] for each in bounds], times))
+    deque(map(next, series), maxlen=0)

@@ -18,7 +18,7 @@ from parallel_magics.transfer.origin import is_users, module_dict, own_file
 from parallel_magics.transfer.recipes import same
 from parallel_magics.worker.environment.rng import Generator
 from parallel_magics.worker.tries import twister
-from parallel_magics.worker.tries.merging import Call, merged
+from parallel_magics.worker.tries.merging import Call, bounds_of, merged, skip_whole_numbers
 
 _MOST_CALLS = 20_000  # the most calls to record; an item that makes more spends much of its time on them
 _FIXED_AMOUNT = frozenset({"random", "random_sample", "rand", "ranf", "uniform", "getrandbits", "expovariate"})
@@ -33,9 +33,12 @@ class Pattern(NamedTuple):
     calls: bytes = b""  # a pickled list of `Call` tuples
     words: int = 0
     is_one_series: bool = False  # there is one call, which can draw for several items if its `size` is multiplied
+    bounds: tuple[int, ...] = ()  # in place of calls on a `random.Random`: it draws a whole number below each of these
 
     def skip(self, generator: Generator, items: int) -> None:
         """Advance the generator as if this many items had drawn from it."""
+        if self.bounds:
+            return skip_whole_numbers(generator.source, self.bounds, items)
         if not self.calls:
             return _skip_words(generator, items * self.words)
         calls = [(getattr(generator.source, name), *rest) for name, *rest in pickle.loads(self.calls)]
@@ -163,7 +166,14 @@ class Recording:
         The generator has just drawn for `items` items from the state `start`. The test takes in one more.
         """
         generator = self._generator
-        if pattern.calls and not isinstance(generator.source, random.Random):
+        if pattern.calls and isinstance(generator.source, random.Random):
+            with suppress(Exception):
+                wanted, quick = generator.mark(), Pattern(bounds=bounds_of(pickle.loads(pattern.calls)))
+                generator.restore(start)
+                quick.skip(generator, items)
+                if generator.mark() == wanted:
+                    return quick
+        elif pattern.calls:
             with suppress(Exception):
                 calls, wanted = merged(generator.source, pickle.loads(pattern.calls)), generator.mark()
                 for is_one_series in [True, False] if len(calls) == 1 and "size" in calls[0][2] else [False]:
