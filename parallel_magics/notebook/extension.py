@@ -26,6 +26,7 @@ def load(shell: Any) -> None:
     generators.watch_seeding()
     ipython_.show_notes(shell)
     publisher.start()
+    preloader.start()
     watcher.start()
     posting.start()
     for listener in (watcher, preloader):

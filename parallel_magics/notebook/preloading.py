@@ -25,6 +25,8 @@ _HARMLESS_MAGICS = ("%load_ext", "%matplotlib", "%autoreload", "%config")
 def is_wanted(name: str) -> bool:
     """Return whether a module is worth preloading: a slow library or, for most, a public direct submodule."""
     top, _, rest = name.partition(".")
+    if name == "numpy":
+        return True
     if top not in SLOW or (rest and (top in _TOP_ALONE or rest[0] == "_" or "." in rest)):
         return False
     spec = importlib.util.find_spec(top) if top == "datasets" else None  # many projects have a module of that name
@@ -59,6 +61,11 @@ class Preloader:
         self._modules = 0  # the size of `sys.modules` at the last check
         self._timer: threading.Timer | None = None
 
+    def start(self) -> None:
+        """Start the launcher now, so that the first job only has to wait for it to fork."""
+        if _is_on():
+            pools.pool.preload([], launcher_only=True)
+
     def cancel(self) -> None:
         """Call off the preloading that `after_cell` has scheduled, if it has not begun."""
         if self._timer:
@@ -69,7 +76,7 @@ class Preloader:
     def before_cell(self, info: Any) -> None:
         """Have the launcher import the slow libraries that this cell begins with, while the kernel does the same."""
         self.cancel()
-        if "import" in info.raw_cell and any(name in info.raw_cell for name in SLOW) and _is_on():
+        if "import" in info.raw_cell and any(name in info.raw_cell for name in ("numpy", *SLOW)) and _is_on():
             parts = (name.split(".") for name in leading_imports(info.raw_cell))
             names = [name for each in parts for name in (each[0], ".".join(each[:2])) if is_wanted(name)]
             if not sys.modules.keys() >= set(names) and pools.pool.preload(_in_order(names), launcher_only=True):

@@ -82,6 +82,7 @@ class Engine(abc.ABC):
         self.launcher: Starter | None = None
         self.reactor = Reactor(lambda: self.scheduler.next_tick(), self._tick)
         self.pump, self._pool_lock = self.reactor.pump, self.reactor.locked
+        self._expected_libraries: set[str] = set()  # those of a run that is about to open
         self._false_starts = 0  # consecutive workers that died before doing any work
         self._last_used = time.perf_counter()
         _engines[self.number] = self
@@ -115,6 +116,14 @@ class Engine(abc.ABC):
         Return, without waiting, roughly how many seconds a job that started now would have to wait for them.
         """
         return 0.0
+
+    def start_for(self, size: int, libraries: set[str]) -> None:
+        """Start the first workers for a run that uses these libraries, while the kernel still prepares that run."""
+        with self._pool_lock():
+            if not (self.workers or self.broken):
+                self._expected_libraries = libraries
+                self._resize(size)
+                self._expected_libraries = set()
 
     def open(self, account: RunAccount, size: int, chunks: list[events.Chunk]) -> None:
         """Register a run, resize the pool for it, and queue its first chunks."""
@@ -445,7 +454,7 @@ class Engine(abc.ABC):
         A new worker is started with these already imported, where that is safe.
         """
         sharers = [*self.accounts.values(), *([self.setup] if self.setup else ())]
-        return {name for each in sharers for name in each.shared.libraries}
+        return self._expected_libraries.union(*(each.shared.libraries for each in sharers))
 
     def _send_chunk(self, worker: Member, lane: int, chunk: events.Chunk) -> None:
         """Send a chunk to a worker, with any of the job's shared data that the worker has not been sent yet."""

@@ -39,3 +39,13 @@ def test_it_can_be_switched_off(new_kernel):
     new_kernel.run("os.environ['PARALLEL_MAGICS_PRELOAD'] = '0'")
     new_kernel.run("import pandas")
     new_kernel.run("time.sleep(1); assert not launchers()")
+
+
+def test_loading_starts_the_launcher_and_unloading_ends_it(new_kernel):
+    new_kernel.run(LAUNCHER)
+    new_kernel.run(ON)
+    new_kernel.run("%reload_ext parallel_magics")
+    new_kernel.run("[launcher] = launchers(); assert not launcher.children()")
+    new_kernel.run("assert pm.map(lambda _: os.getppid(), [0], workers=1) == [launcher.pid]")
+    new_kernel.run("%unload_ext parallel_magics")
+    new_kernel.run("assert not launchers()")
