@@ -82,3 +82,18 @@ def test_a_call_that_has_configured_a_library_is_found_by_comparing_with_the_ker
 def test_a_result_that_holds_a_time_is_no_difference(notebook):
     compare(notebook, "def step(n): return work(n), time.time()", "out = [step(n) for n in range(24)]", "len(out)")
     assert compare(notebook, "", "out = [(work(n), os.urandom(4)) for n in range(24)]", "len(out)") <= 2
+
+
+@pytest.mark.parametrize("is_found", [False, True])
+def test_what_a_loop_defines_has_its_usual_qualified_name(notebook, is_found):
+    cell = """
+for n in range(24):
+    class Row:
+        def get(self): return lambda: 0
+    def inner(): pass
+    names.append((work(n), Row.__qualname__, Row().get().__qualname__, inner.__qualname__, (lambda: 0).__qualname__))
+"""
+    if is_found:
+        compare(notebook, "names = []\ndef run():" + cell.replace("\n", "\n    "), "run()", "names")
+    else:
+        assert compare(notebook, "names = []", cell, "names") < 12

@@ -5,6 +5,7 @@ Each declares the loop's variables global, as they are in a cell, so that notebo
 
 import ast
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable
 from types import CodeType
 from typing import Any
@@ -51,7 +52,22 @@ def function_code(
         code = compile(ast.fix_missing_locations(ast.Module([function], [])), filename, "exec")
     for _ in range(2 if own else 1):
         code = next(each for each in code.co_consts if isinstance(each, CodeType))
-    return code.replace(co_name="<module>", co_qualname="<module>")
+    return renamed(code, "<module>", "<module>")
+
+
+def renamed(code: CodeType, name: str, qualified: str) -> CodeType:
+    """Return the code under a new name, with the qualified names of the functions and classes in it to match."""
+    old, new = ("" if each == "<module>" else f"{each}.<locals>." for each in (code.co_qualname, qualified))
+
+    def moved(inner: Any) -> Any:
+        if not (isinstance(inner, CodeType) and inner.co_qualname.startswith(old)):
+            return inner
+        own, constants = new + inner.co_qualname.removeprefix(old), [*map(moved, inner.co_consts)]
+        if not inner.co_flags & inspect.CO_OPTIMIZED:  # a class's body assigns `__qualname__` from a constant
+            constants[constants.index(inner.co_qualname)] = own
+        return inner.replace(co_qualname=own, co_consts=tuple(constants))
+
+    return code.replace(co_name=name, co_qualname=qualified, co_consts=tuple(map(moved, code.co_consts)))
 
 
 def _redirect(statements: list[ast.stmt], templates: dict[Any, str]) -> list[ast.stmt]:

@@ -5,6 +5,8 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from parallel_magics.loops.planning.programs import renamed
+
 
 class Variables(MutableMapping[str, Any]):
     """Reads and assigns a loop's variables by name, and makes functions that do the same at full speed.
@@ -42,7 +44,7 @@ class Variables(MutableMapping[str, Any]):
 
     def named(self, code: CodeType) -> CodeType:
         """Give a loop's code the name that log records and tracebacks would show for it in plain Python."""
-        return code.replace(co_name=self.home[0], co_qualname=self.home[1])
+        return code if code.co_qualname == self.home[1] else renamed(code, *self.home)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.cells:
