@@ -84,7 +84,7 @@ def _bounds_of_one(call: Call) -> Iterable[int]:
         case "randint", (int(low), int(high)), _:
             return [high - low + 1]
         case "randrange", arguments, keywords if not keywords:
-            return [len(range(*arguments))]
+            return [len(range(*arguments))] if arguments[1:] else arguments
         case "shuffle", (population,), _:
             return range(len(population), 1, -1)
         case "sample", (population, *rest), keywords if "counts" not in keywords:
