@@ -34,6 +34,8 @@ _NO_DATA = ("/proc/", "/sys/", "/dev/fd/", "/dev/null", "/dev/std", os.path.join
 _CACHE_OR_LOCK = re.compile(r"cach(?:e|ing)|(?<![a-z])(?:file|inter)?lock|joblib\._store", re.IGNORECASE)
 _OF_MAPPINGS = ("os", "collections.abc")  # the modules that implement `os.getenv` and `environ.get`
 
+ALL_VARIABLES = "="  # stands for the whole environment, since no variable can have this name
+
 
 class Use(enum.IntEnum):
     """What an item does with a path. The values from `REPLACE` on change the file system."""
@@ -272,6 +274,24 @@ def _watching_environment(is_set: bool, real: Callable[..., Any]) -> Callable[..
     return watched
 
 
+def _watching_listing(real: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `os.environ.__iter__` to report that the user's code searches all the variables.
+
+    A copy is left out. It is mostly made for a subprocess, which would get the same variables without it.
+    """
+
+    def watched(environment: Any) -> Any:
+        if environment is os.environ and (listener := _listener()):
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") == "collections.abc":
+                frame = frame.f_back
+            if not is_library_file(frame.f_code.co_filename) and frame.f_globals.get("__name__") != "os":
+                listener.on_variable(ALL_VARIABLES, False, True)
+        return real(environment)
+
+    return watched
+
+
 def watch_in_kernel(patches: Patches, namespace: dict[str, Any]) -> None:
     """Watch accesses in the kernel until `patches` is undone.
 
@@ -313,3 +333,4 @@ def install(patches: Patches) -> None:
                 patches.on_undo(functions.discard, watched)
     for name in ("__getitem__", "__setitem__", "__delitem__"):
         patches.wrap(type(os.environ), name, functools.partial(_watching_environment, name != "__getitem__"))
+    patches.wrap(type(os.environ), "__iter__", _watching_listing)

@@ -91,7 +91,7 @@ class _Made:
     inputs: bytes = b""  # a hash of all the code and data that the factory refers to
     value: Any = None
     files: dict[tuple[str, Use], object] = field(default_factory=dict)  # the files that the factory read, with stamps
-    variables: dict[str, str | None] = field(default_factory=dict)  # the environment variables that it read
+    variables: dict[str, object] = field(default_factory=dict)  # the environment variables that it read
     written: set[str] = field(default_factory=set)  # the paths that it wrote and their folders, which are not compared
     folder: str = ""  # the working directory, on which the meaning of relative paths depends
     reads: list[_Read] = field(default_factory=list)  # compared at every call, since a loop may assign them
@@ -113,7 +113,7 @@ class _Made:
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         """Record an environment variable that the user's factory reads, and pass every access on to the listener."""
         if by_user and not is_set:
-            self.variables.setdefault(name, os.environ.get(name))
+            self.variables.setdefault(name, _variable(name))
         if self.listener:
             self.listener.on_variable(name, is_set, by_user)
 
@@ -156,6 +156,11 @@ is_kept = False  # the running job saves its results in a store
 received: dict[str, object] = {}  # in a worker: the job's variables as the kernel sent them
 
 
+def _variable(name: str) -> object:
+    """Return an environment variable's value, or all of them for a factory that has listed them."""
+    return os.environ.copy() if name == accesses.ALL_VARIABLES else os.environ.get(name)
+
+
 def _folder() -> str:
     """Return the working directory, or an empty string if it has been removed."""
     with suppress(OSError):
@@ -192,7 +197,7 @@ class PerWorker(Generic[T]):
 
     def _is_current(self, made: _Made, is_first: bool) -> bool:
         """Return whether the object is up to date. Only the first call of a job or cell checks hashes and files."""
-        if made.has_other_paths() or any(os.environ.get(name) != each for name, each in made.variables.items()):
+        if made.has_other_paths() or any(_variable(name) != each for name, each in made.variables.items()):
             return False
         if is_first and not made.is_current(self._current_inputs()):
             return False
@@ -222,7 +227,7 @@ class PerWorker(Generic[T]):
         finally:
             accesses.current.reset(listening)
             patches.undo()
-        made.variables = {name: os.environ.get(name) for name in made.variables}  # the factory may have set some
+        made.variables = {name: _variable(name) for name in made.variables}  # the factory may have set some
         made.folder, made.reads = _folder(), list(_reads_of(self.factory))
         made.inputs, made.listener, built[self.token] = self._current_inputs(), None, made
         return made

@@ -30,6 +30,11 @@ CHANGES = {
     "a folder's list": ("glob.glob('data/*')", "Path('data/b').touch()"),
     "a variable of the environment": ("os.environ['TEST_MODEL']", "os.environ['TEST_MODEL'] = 'large'"),
     "one that was not set": ("os.getenv('TEST_UNSET')", "os.environ['TEST_UNSET'] = ''"),
+    "one that is searched for": ("[k for k in os.environ if 'TEST_UN' in k]", "os.environ['TEST_UNSET'] = ''"),
+    "a value that is searched for": (
+        "[v for k, v in os.environ.items() if k.endswith('T_MODEL')]",
+        "os.environ['TEST_MODEL'] = 'large'",
+    ),
     "the order of attributes": ("list(vars(holder))", "holder = Holder(b=2, a=1, _cache=3)"),
     "an attribute that is called a cache": ("holder._cache", "holder._cache = 4"),
     "the same in a library's object": ("space.cache_size", "space.cache_size = 2"),

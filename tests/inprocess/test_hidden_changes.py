@@ -62,6 +62,11 @@ OTHERS = {
     "a text that joins": ("held = '-'", "global held; before, held = held, str(work(n)); return before.join('ab')"),
     "a slice": ("held = [0, 0]", "held[:1] = [held[1] + work(n)]; held[1:] = [n]"),
     "a private global": ("__count = 0\nheld = 0", "global __count; __count += work(n); return __count"),
+    "an environment that is listed": (
+        "class Held:\n    def __repr__(self): return str([os.environ.pop(f'TEST_RUN{n}') for n in range(24)])\n"
+        "held = Held()",
+        "os.environ[f'TEST_RUN{work(n) * 0 + n}'] = ''; return sum('TEST_RUN' in name for name in os.environ)",
+    ),
     "a flag": ("held = None", "global held; first = held is None; held = work(n); return first"),
 }
 SHARED = ADDITIONS | TABLES | SCRATCH

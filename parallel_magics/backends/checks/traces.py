@@ -113,6 +113,7 @@ class Traces:
         self.needs_order = lessons.records or lessons.needs_order
         self.is_a_guess = lessons.records or bool(lessons.patterns)  # workers rely on predictions that may fail
         self.has_seen_effects = lessons.records
+        self._has_set_variable = False  # an applied item or an ordered statement has changed the environment
         self.has_relied_on_guess = False  # an applied item has read entries or drawn numbers that others may change
         lasting = (each for each in lessons.shared_paths if not each.endswith(os.sep))  # a folder is made only once
         files_first = sorted(sorted(lasting), key=os.path.isdir)
@@ -263,7 +264,8 @@ class Traces:
             self._files.release_claims()
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
-        """Do nothing, since each item that has read the environment variable is checked when it is applied."""
+        """Note a change to the environment. An item that has read one variable is checked when it is applied."""
+        self._has_set_variable |= is_set and by_user
 
     def next_item(self, position: int) -> float:
         """Return the first item from `position` on that must be checked individually, or infinity.
@@ -288,6 +290,7 @@ class Traces:
         self.has_relied_on_guess |= any(each.start for each in blocks) or any(e.kind == Trace.ENTRIES for e in events)
         for name, value in (each.content for each in events if each.kind == Trace.SETS_VARIABLE):
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            self._has_set_variable = True
         if self.chain and blocks and self.chain.apply(index, blocks) and not self._run.lasting_action:
             stop = index + blocks[0].items
             self._run.set_back(self._run.for_retry(reasons.DRAWS, self._draw_own_numbers), stop)
@@ -301,7 +304,9 @@ class Traces:
             if kind == Trace.ENTRIES and originals:
                 stale = stale or originals.misread(content)
             elif kind == Trace.VARIABLE and content[2] and self._is_local and content[0] not in _OF_WORKERS:
-                if os.environ.get(content[0]) != content[1] and "os.environ" not in lessons.refused:
+                is_whole = content[0] == accesses.ALL_VARIABLES
+                is_changed = self._has_set_variable if is_whole else os.environ.get(content[0]) != content[1]
+                if is_changed and "os.environ" not in lessons.refused:
                     stale = stale or "os.environ"
             elif kind == Trace.PATH and not self._settings.must_use_workers:
                 if self._is_too_early(offset, *content[:2]):

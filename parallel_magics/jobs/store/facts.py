@@ -28,6 +28,12 @@ def _variable(name: str) -> bytes | None:
     return None if (value := os.environ.get(name)) is None else digest(value.encode(errors="surrogateescape"))
 
 
+def _whole_environment() -> str:
+    """Return all the environment variables as one text, except secrets and those that differ in each kernel."""
+    lasting = (each for each in sorted(os.environ.items()) if not each[0].startswith(_OF_THE_SESSION))
+    return repr([each for each in lasting if not is_secret_variable(*each)])
+
+
 @functools.lru_cache(maxsize=256)
 def _slow_hash(value: str | None, salt: bytes) -> bytes | None:
     """Return a hash from which the value is costly to guess, for a setting that might be a secret after all."""
@@ -69,7 +75,9 @@ def facts_of(events: Iterable[OutputEvent], started: int) -> list[Fact]:
     sizes: dict[str, int] = {}  # of each written file, before the item first appended to it
     held = set[str]()  # the files that do not show the item's appends yet
     for _, _, kind, content in events:
-        if kind == Trace.VARIABLE:
+        if kind == Trace.VARIABLE and content[0] == accesses.ALL_VARIABLES:
+            facts["environment", ""] = _SALT, _slow_hash(_whole_environment(), _SALT)
+        elif kind == Trace.VARIABLE:
             name, _, by_user = content
             text = os.environ.get(name, "")
             if is_secret_variable(name, text) or (not by_user and name.startswith(_OF_THE_SESSION)):
@@ -118,6 +126,8 @@ def changed(facts: Collection[Fact], gone: set[str], replaced: dict[str, int]) -
             kind == "setting" and _slow_hash(os.environ.get(name), value[0]) != value[1]
         ):
             return f"the variable {name} of the environment has changed"
+        if kind == "environment" and _slow_hash(_whole_environment(), value[0]) != value[1]:
+            return "the environment, whose variables one has listed, has changed"
         if kind == "written" and name in gone:
             return f"the file {name!r}, which one wrote, is gone"
         if kind == "longer" and _size(name) <= value:
