@@ -18,6 +18,8 @@ EVALUATORS = frozenset({"eval", "exec", "globals", "query", "evaluate", "get_typ
 _WORD = re.compile(r"[^\W\d]\w*")
 ADDS = ("append", "extend", "add", "update")  # the methods that add to a container
 _LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_GIVES_EXISTING = (*_LOADS_VARIABLE, "LOAD_ATTR", "BINARY_SUBSCR", "BINARY_OP", "FOR_ITER", "UNPACK", "STORE_FAST")
 _STORES_INTO = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _FIELDS = {  # by instruction: the field of `Names` that gets its argument
     **dict.fromkeys(("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"), "read"),
@@ -43,6 +45,9 @@ class Names(NamedTuple):
     # Variables on which it calls a method and discards the result: `df` for the statement `df.drop(k, inplace=True)`.
     called_for_effect: frozenset[str] = frozenset()
     methods_for_effect: frozenset[str] = frozenset()  # those methods, unless they are called on `self`
+    # Variables that hold a container to which it adds: `d` for `d[k].append(v)`, and `self` for `self.rows.append(v)`.
+    changed_through: frozenset[str] = frozenset()
+    aliases: frozenset[str] = frozenset()  # locals that are given an existing object: `row` for `row = rows[0]`
     written_cells: frozenset[str] = frozenset()  # the variables of closures that it assigns, as with `nonlocal`
     rereads_yielded: bool = False  # it uses a variable again after yielding it, and before assigning it
     changes_own: bool = False  # it assigns an item or attribute of `self`, or adds to one of its attributes
@@ -121,10 +126,19 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
         if step.positions and step.opname.startswith("CALL") and after.opname == "POP_TOP"
     }
     for step, after in pairs if dropped else ():
-        is_receiver = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.opname.startswith(_LOADS_VARIABLE)
+        is_receiver = after.opname in _LOADS_ATTRIBUTE and step.opname.startswith(_LOADS_VARIABLE)
         if is_receiver and step.positions and step.positions[::2] in dropped:
             found["called_for_effect"].update(_strings([step.argval]))
             found["methods_for_effect"].update([after.argval] * ("self" not in _strings([step.argval])))
+    additions = {
+        after.positions[::2]
+        for step, after in pairs
+        if after.positions and after.opname in _LOADS_ATTRIBUTE and after.argval in ADDS
+        if not step.opname.startswith(_LOADS_VARIABLE)
+    }
+    for step, after in pairs:
+        if after.opname.startswith("STORE_FAST") and step.opname.startswith(_GIVES_EXISTING):
+            found["aliases"].update(_strings([after.argval]))
     previous, root = None, None
     for step in steps:
         operation, name = step.opname, step.argval
@@ -135,6 +149,8 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
         if stores and "LOAD" in operation and step.positions and step.positions[::2] in stores:
             # this variable is loaded where the assignment's target begins
             found["stored_into"].update(_strings([name]))
+        if additions and operation.startswith(_LOADS_VARIABLE) and step.positions and step.positions[::2] in additions:
+            found["changed_through"].update(_strings([name]))
         if operation == "STORE_ATTR" and root:
             found["given_attributes"].add(root)
         if operation != "LOAD_ATTR":

@@ -66,6 +66,11 @@ def journal(v):
 def through_file(v):
     Path(folder, "scratch").write_text(str(v))
     return int(Path(folder, "scratch").read_text())
+def make_meter(history):
+    def add(v): history["all"].append(v)
+    return add, lambda: sum(history["all"])
+metered = []
+add, measure = make_meter({"all": metered})
 calls, tallies, answers, config = 0, collections.Counter(), {}, types.SimpleNamespace(by=0)
 def save(name, v): Path(folder, f"{name}.own").write_text(str(v))
 noted, hidden_dice, grid = [], random.Random(7), np.arange(14).reshape(7, 2)
@@ -86,6 +91,7 @@ ATOMS += ["cells[i]", "cells[i - 1]", "table.get(x, 0)", "count_kept()", "double
 ATOMS += ["state.n", "box.bump(1)", "sum(tmp)", "len(Path(folder, 'last').read_text())"]
 ATOMS += ["note(x)", "roll()", "int(grid[i].sum())", "count_call(x)", "calls", "tally(x)", "recall(x)", "scaled(i)"]
 ATOMS += ["reseeded(x)", "journal(i)", "through_file(x)", "picky(i)", "picky(len(out) + 1)"]
+ATOMS += ["measure()", "len(metered)"]
 
 values = st.recursive(
     st.sampled_from(ATOMS),
@@ -121,6 +127,7 @@ table[{} % 3] = i
 cells[i] = {}
 cells[i] = slow(cells[i]) + {}
 seen.add({})
+add({})
 state.n = {}
 box.n = {}
 box.bump({})

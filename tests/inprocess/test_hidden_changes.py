@@ -195,3 +195,52 @@ def test_what_a_slow_item_prints_from_stale_data_is_never_shown(notebook, shown)
             return work(n, 0.6 if n % 2 else 0.02)
     """
     compare(notebook, setup, "out = [step(n) for n in range(4)]", "out")
+
+
+METER = "def meter():\n    {}\n    def log(x): {}\n    return log, lambda: {}\nlog, read = meter()"
+LOGGER = "class Logger:\n    def __init__(self, h): self.h = h\n    def log(self, x): {}\n"
+# In each, `log` is taken for a quick call and runs in the kernel, and `read` sees its change under another name.
+READ_UNDER_ANOTHER_NAME = {
+    "a list in a dict": "h = {'a': []}; a = h['a']\ndef log(x): h['a'].append(x)\ndef read(): return a[-1]",
+    "a list under any key": (
+        "h = {'a': []}; a = h['a']\ndef log(x):\n    for k in h: h[k].append(x)\ndef read(): return a[-1]"
+    ),
+    "an entry": "h = [[0]]; a = h[0]\ndef log(x): h[0][0] += x\ndef read(): return a[0]",
+    "a closure's list": METER.format("a = []", "a.append(x)", "a[-1]"),
+    "a closure's count": METER.format("a = 0", "nonlocal a; a += x", "a"),
+    "a closure's object": METER.format("a = types.SimpleNamespace(n=0)", "a.n += x", "a.n"),
+    "an object's list": LOGGER.format("self.h.append(x)") + "a = []; log = Logger(a).log\ndef read(): return a[-1]",
+    "an object's count": LOGGER.format("self.h += x") + "a = Logger(0); log = a.log\ndef read(): return a.h",
+    "an argument": (
+        "import functools\ndef add(to, x): to.append(x)\n"
+        "a = []; log = functools.partial(add, a)\ndef read(): return a[-1]"
+    ),
+    "a library's call": "import bisect; h = [[]]; a = h[0]\ndef log(x): bisect.insort(h[0], x)\nread = lambda: a[-1]",
+    "a new attribute": LOGGER.format("self.last = x") + "a = Logger(0); log = a.log\ndef read(): return a.last",
+    "a local name": "h = [[]]; a = h[0]\ndef log(x):\n    mine = h[0]; mine.append(x)\ndef read(): return a[-1]",
+}
+
+
+@pytest.mark.parametrize("use", ["out.append(read())", "if read() == 2: break"])
+@pytest.mark.parametrize("name", READ_UNDER_ANOTHER_NAME)
+def test_a_change_in_the_kernel_is_seen_later_in_its_iteration(notebook, name, use):
+    cell = f"out = []\nfor n in range(24):\n    log(work(n))\n    {use}"
+    in_kernel = compare(notebook, IMPORTS + READ_UNDER_ANOTHER_NAME[name], cell, "out, n, read()")
+    assert in_kernel < 12 or "break" in use
+
+
+def test_data_that_a_call_in_the_kernel_only_reads_stays_with_the_workers(notebook):
+    setup = "config, rows = {'scale': 2}, []\ndef log(x): rows.append(x * config['scale'])"
+    cell = "for n in range(12):\n    for k in range(2): log(work(n * config['scale'] + k))"
+    assert compare(notebook, setup, cell, "rows") < 12
+
+
+def test_a_test_for_break_sees_a_change_under_another_name(notebook):
+    setup = IMPORTS + READ_UNDER_ANOTHER_NAME["a list in a dict"]
+    compare(notebook, setup, "for n in range(24):\n    log(work(n))\n    if not a: break", "n, a")
+
+
+def test_an_error_from_a_stale_copy_is_not_passed_off_as_the_loops_own(notebook):
+    notebook.run("h = [[]]; a = h[0]\ndef log(x): getattr(h[0], 'append')(x)\ndef read(): return a[-1]")
+    cell = "out = []\nfor n in range(24):\n    log(abs(time.sleep(0.01) or n))\n    out.append(read())"
+    assert "--ordered a" in notebook.parallel(cell, raises="UnsafeLoop").message

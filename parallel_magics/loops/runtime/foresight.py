@@ -20,7 +20,7 @@ from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
 from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage, walk_scope
+from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.plan import Plan
@@ -70,7 +70,7 @@ def _is_try_costly(program: Program, feed: LoopFeed, is_explicit: bool) -> bool:
     return program.leaves_traces or not is_explicit or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
 
 
-def _helpers(plan: Plan, facts: Facts) -> list[Any]:
+def helpers_of_workers(plan: Plan, facts: Facts) -> list[Any]:
     """Return the user's functions that workers may call."""
     return facts.called_by(plan.workers_side(), skipped=plan.carried).functions
 
@@ -85,7 +85,7 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_explicit
     found = {name: parts for name, parts in plan.scratch.items() if parts}
     if not _is_try_costly(program, feed, is_explicit):
         return found
-    helpers = [(each, names_in(code_of(each))) for each in _helpers(plan, facts)]
+    helpers = [(each, names_in(code_of(each))) for each in helpers_of_workers(plan, facts)]
     for name, method in map(method_called, own_calls(*plan.workers_side())):
         if name and name not in plan.bound and changes_itself(type(obj := facts.value(name)), method):
             own = [used for each, used in helpers if vars(type(obj)).get(each.__name__) is each]
@@ -96,33 +96,6 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_explicit
             found |= {name: [(home[name], None)] for name in changed if type(home.get(name)) in PLAIN_CONTAINERS}
             found |= {name: [(None, name)] for name in used.written}
     return {name: found[name] for name in sorted(found.keys() - plan.private - plan.carried.keys())}
-
-
-def changed_by_steps(plan: Plan, facts: Facts) -> set[str]:
-    """Return the variables that workers use and that calls in the kernel visibly change.
-
-    A check during the run could find these too late.
-    """
-    changed = set[str]()
-    # All the kernel's variables are searched, so that calls through local functions are found too.
-    names = (
-        [ast.Name(name, ast.Load()) for name in plan.kernel_uses | _used_by_sent_functions(plan)] if plan.cost else []
-    )
-    for function in facts.called_by([*names, *(step.kernel for step in plan.steps if step.cost)]).functions:
-        if function.__globals__ is facts.namespace:
-            used = names_in(code_of(function))
-            changed |= (calls.changed_variables(used) | used.given_attributes) & used.read
-    if not (changed := {name for name in changed if not isinstance(facts.value(name), ModuleType)}):
-        return changed
-    read = usage(*plan.workers_side()).reads.union(*(names_in(code_of(each)).read for each in _helpers(plan, facts)))
-    return changed & read - plan.private - plan.carried.keys()
-
-
-def _used_by_sent_functions(plan: Plan) -> set[str]:
-    """Return the variables of the functions that an iteration defines in a worker, and that its steps use."""
-    needed = set[str]().union(*(usage(step.kernel).reads for step in plan.steps))
-    found = (usage(each) for each in walk_scope(*plan.body) if isinstance(each, ast.FunctionDef | ast.Assign))
-    return set[str]().union(*(each.later for each in found if each.binds & needed))
 
 
 def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[Part]:

@@ -163,6 +163,11 @@ class Guards:
                 raise self._too_late(name)
             self.set_back(Setback(f"a call in the kernel changes `{name}`", variable=name), position)
 
+    def after_failure(self) -> UnsafeLoop | None:
+        """Return the error to raise in place of a worker's, if its iteration's steps have made its copies stale."""
+        name = self._look(0, force=True) if self._plan.hides_changes and self._read_after_steps else None
+        return self._too_late(name) if name and self._is_read_after_steps(name) else None
+
     def after_reading(self, index: int, count: int, item_seconds: float) -> bool:
         """Return whether `count` items from `index` on may be sent: not if producing them changed the shared data."""
         if name := self._look(count, self.looks_each_time(item_seconds)):

@@ -19,7 +19,7 @@ from parallel_magics.loops.analysis.usage import target_names, walk_scope
 from parallel_magics.loops.planning import programs, sites
 from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.runtime import finals, foresight
+from parallel_magics.loops.runtime import finals, foresight, stale
 from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.program import Program
@@ -190,7 +190,7 @@ class Loop:
                 self.learnt |= {name: reasons.for_variable(name)} if self.may_fall_back(options.job) else {}
         if self.learnt.keys() != facts.changed_by_calls.keys():
             program, facts = self._make_program(options, first)
-        while names := foresight.changed_by_steps(program.plan, facts) - self.learnt.keys():
+        while names := stale.changed_by_steps(program, facts) - self.learnt.keys():
             self.learnt |= {name: reasons.for_variable(name) for name in sorted(names)}
             program, facts = self._make_program(options, first)
         self.lessons.learns_draws |= program.may_draw and not options.job.keep

@@ -34,7 +34,7 @@ class Program:
         """Compile the plan. `own` names the variables that belong to the loop, and not to the notebook."""
         self.plan, self._filename, self._own = plan, filename, sorted(own)
         self.layout = LoopLayout(plan) if is_kept else None
-        self.read_after_steps = _read_after_steps(plan.body)
+        self.read_after_steps = _read_after_steps(plan)
         self.is_repeat = False  # an earlier job has run this program
         self.may_draw, self.kernel_may_draw = may_draw(plan.workers_side(), facts), draws_in_calls(plan.steps, facts)
         helpers = facts.called_by([step.kernel for step in plan.steps if step.cost])
@@ -74,10 +74,12 @@ class Program:
         return again
 
 
-def _read_after_steps(body: list[ast.stmt]) -> set[str]:
-    """Return the variables that a worker may read after the first ordered statement of an iteration."""
-    later = list(itertools.dropwhile(lambda each: not any(isinstance(node, Step) for node in ast.walk(each)), body))
+def _read_after_steps(plan: Plan) -> set[str]:
+    """Return the variables that a worker or the prologue reads for lines after an iteration's first ordered one."""
+    later = [*itertools.dropwhile(lambda each: not any(isinstance(node, Step) for node in ast.walk(each)), plan.body)]
     later = later[1:] if later and isinstance(later[0], Step) else later
+    if plan.prologue and plan.steps:
+        later += [each for each in plan.prologue.body if (each.end_lineno or 0) >= plan.steps[0].lineno]
     steps = [node for each in later for node in ast.walk(each) if isinstance(node, Step)]
     return usage(*later, *(part for step in steps for part in step.workers_part())).reads
 

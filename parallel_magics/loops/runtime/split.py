@@ -537,6 +537,7 @@ class SplitLoop:
         try:
             playback.play_part(self._program, record)
             finals.apply(variables, {name: each for name, each in handed_over.items() if not each.trouble})
+            run.error = self._guards.after_failure() or run.error
         except Exception as error:
             error.__suppress_context__ |= error.__context__ is failure.error
             run.error, run.failure = error, dataclasses.replace(failure, error=error)
