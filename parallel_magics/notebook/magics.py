@@ -23,6 +23,7 @@ from IPython.utils.text import DollarFormatter
 
 from parallel_magics.errors import CannotSend, ParallelWarning, hide_our_frames, warn
 from parallel_magics.jobs import pools
+from parallel_magics.jobs.reporting.publisher import publisher
 from parallel_magics.jobs.store import folder
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.candidates.cell import SearchingCell
@@ -127,6 +128,7 @@ class ParallelMagics(Magics):
         blank = len(list(takewhile(str.isspace, code.splitlines(keepends=True))))  # IPython drops these
         source = "\n" * (blank + (body is not None)) + shell.transform_cell(code)
         filename = ipython_.add_cell(shell, source, shown)
+        publisher.publish_cell(filename, source)
         tree = ast.parse(source, filename)
         futures.follow(tree, shell.compile)
         if body is None and (options.background or options.ranks):

@@ -4,6 +4,7 @@ import abc
 import atexit
 import functools
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -83,6 +84,7 @@ class Engine(abc.ABC):
         self.reactor = Reactor(lambda: self.scheduler.next_tick(), self._tick)
         self.pump, self._pool_lock = self.reactor.pump, self.reactor.locked
         self._expected_libraries: set[str] = set()  # those of a run that is about to open
+        self.has_news = threading.Event()  # set when the pool is used or shut down, to end a long sleep of its watchdog
         self._false_starts = 0  # consecutive workers that died before doing any work
         self._last_used = time.perf_counter()
         _engines[self.number] = self
@@ -119,6 +121,7 @@ class Engine(abc.ABC):
 
     def start_for(self, size: int, libraries: set[str]) -> None:
         """Start the first workers for a run that uses these libraries, while the kernel still prepares that run."""
+        self.pump(0)  # the launcher may have died while idle
         with self._pool_lock():
             if not (self.workers or self.broken):
                 self._expected_libraries = libraries
@@ -148,6 +151,8 @@ class Engine(abc.ABC):
             self._false_starts = 0
             self._handle(events.Resized(size))
             self._retire()
+        if not self.has_news.is_set():
+            self.has_news.set()
 
     def submit(self, chunks: list[events.Chunk]) -> None:
         """Queue further chunks of a run that is already open."""
@@ -415,6 +420,7 @@ class Engine(abc.ABC):
             account.inbox.append(error)
         self.accounts.clear()
         self.dead.clear()
+        self.has_news.set()
         self.reactor.wake()
 
     def _handle(self, event: events.Event) -> list[events.Lose]:

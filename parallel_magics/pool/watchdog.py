@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 from parallel_magics.errors import tell_of_fault
 from parallel_magics.pool.stalls import StallWatch
-from parallel_magics.system.pauses import Pauses
+from parallel_magics.system.pauses import pause, stretched
 
 if TYPE_CHECKING:
     from parallel_magics.pool.engine import Engine
 
 IDLE_SECONDS = 600.0
 _ROUND = 0.2  # seconds between the thread's wake-ups
+_LONGEST_ROUND = 30.0  # the same while no job runs, if there are no workers or the GIL is hard to get
 _LOOK = 1.0  # seconds between checks for stalls and idle workers
 
 
@@ -26,9 +27,15 @@ def start_watchdog(engine: "Engine") -> None:
 
 def _watch(engine: "Engine", launcher: object) -> None:
     """Read the pool's channels when no other thread does, and call `_look` each second, until `launcher` ends."""
-    stalls, pauses, next_look = StallWatch(), Pauses(), 0.0
+    stalls, next_look = StallWatch(), 0.0
     while engine.launcher is launcher:
-        pauses.wait(time.sleep, _ROUND if engine.accounts else _ROUND * pauses.slowing)
+        seconds = stretched(_ROUND, _LONGEST_ROUND) if engine.workers else _LONGEST_ROUND
+        if seconds > _ROUND:
+            engine.has_news.clear()
+        if seconds == _ROUND or engine.accounts or engine.launcher is not launcher:
+            pause(time.sleep, _ROUND)
+        elif pause(engine.has_news.wait, seconds):
+            continue
         try:
             if time.perf_counter() - engine.reactor.last_pumped > _ROUND / 2:
                 engine.pump(0)
@@ -50,9 +57,8 @@ def _look(engine: "Engine", stalls: StallWatch) -> None:
 
 def repeat(look: Callable[[], None], seconds: float, goes_on: Callable[[], bool], name: str) -> None:
     """Call `look` at this interval while `goes_on()` is true. Report its errors under `name`, and carry on."""
-    pauses = Pauses()
     while goes_on():
-        pauses.wait(time.sleep, seconds * pauses.slowing)
+        pause(time.sleep, stretched(seconds, 10 * seconds))
         try:
             look()
         except Exception as error:

@@ -6,27 +6,32 @@ each time. A few threads that wake several times a second can thus slow such a l
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from parallel_magics.system.machine import thread_waits
 
 T = TypeVar("T")
 
-_USUAL_WAKINGS = 10  # the most times that the system wakes a thread in one undisturbed pause
-_MEMORY = 0.75  # the share of `slowing` that outlasts such a pause, since a thread may get the GIL at once by luck
+_PAUSE_PER_WAKING = 0.001  # seconds; about 200 times what one waking costs the user's code
+_MEMORY = 0.75  # the share of the count that outlasts a pause, since a thread may get the GIL at once by luck
+_wakings = 0.0  # how often the system has lately woken any one of our threads before it got the GIL
 
 
-class Pauses:
-    """The pauses of one background thread. How often it is woken in vain shows how hard the GIL is to get."""
+def stretched(seconds: float, longest: float) -> float:
+    """Return how long to pause in place of `seconds`, so that waking costs the user's code little."""
+    return max(seconds, min(longest, _wakings * _PAUSE_PER_WAKING))
 
-    def __init__(self, most: float = 10) -> None:
-        self.slowing = 1.0  # the factor by which the thread should lengthen its intervals, up to `most`
-        self._most = most
 
-    def wait(self, block: Callable[[float], T], seconds: float) -> T:
-        """Return `block(seconds)`, which sleeps or waits for something, and update `slowing`."""
-        before = thread_waits() or 0
-        result = block(seconds)
-        wakings = (thread_waits() or 0) - before
-        self.slowing = min(self._most, max(1.0, wakings / _USUAL_WAKINGS, _MEMORY * self.slowing))
-        return result
+def pause(block: Callable[[Any], T], seconds: float | None) -> T:
+    """Return `block(seconds)`, which sleeps or waits for something, and note how hard the GIL was to get after it."""
+    global _wakings
+    before = thread_waits() or 0
+    result = block(seconds)
+    _wakings = max((thread_waits() or 0) - before, _MEMORY * _wakings)
+    return result
+
+
+def forget_wakings() -> None:
+    """Go back to the usual pauses, since other code is about to run."""
+    global _wakings
+    _wakings = 0.0

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from parallel_magics.errors import CannotSend, ParallelError, hide_our_frames, tell_of_fault
-from parallel_magics.system.pauses import Pauses
+from parallel_magics.system.pauses import pause, stretched
 from parallel_magics.telemetry.gpu_memory import own_figures
 from parallel_magics.telemetry.lanes import Lane, Stage
 from parallel_magics.telemetry.page import Page
@@ -236,9 +236,9 @@ class ReporterThread:
 
     def _run(self) -> None:
         """Report every `INTERVAL` seconds while there is a reporter, and sleep until `attend` otherwise."""
-        due, pauses = 0.0, Pauses(most=4)  # the kernel waits for these reports
+        due = 0.0
         while self._awake.wait():
-            pauses.wait(time.sleep, INTERVAL * pauses.slowing)
+            pause(time.sleep, stretched(INTERVAL, 4 * INTERVAL))  # the kernel waits for these reports
             actions.reporter_turns[0] += 1
             self._awake.clear()  # clear before reporting, so that no call of `attend` is missed
             try:

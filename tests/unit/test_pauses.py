@@ -5,7 +5,7 @@ import time
 import pytest
 
 from parallel_magics.system.machine import thread_waits
-from parallel_magics.system.pauses import Pauses
+from parallel_magics.system.pauses import forget_wakings, pause, stretched
 
 
 def sleep_often(seconds):
@@ -16,11 +16,11 @@ def sleep_often(seconds):
 
 @pytest.mark.skipif(thread_waits() is None, reason="This system does not count a thread's waits")
 def test_many_wakings_lengthen_the_intervals_up_to_a_limit_and_only_for_a_while():
-    pauses = Pauses(most=4)
-    assert pauses.wait(sleep_often, 0.001) == "done"
-    assert pauses.slowing == 4
-    pauses.wait(float, 0)
-    assert 1 < pauses.slowing < 4
-    for _ in range(10):
-        pauses.wait(float, 0)
-    assert pauses.slowing == 1
+    assert pause(sleep_often, 0.001) == "done"
+    assert stretched(0.01, 0.04) == 0.04 and stretched(0.01, 60) > 0.05
+    for _ in range(30):
+        pause(float, 0)
+    assert stretched(0.01, 0.04) == 0.01
+    pause(sleep_often, 0.001)
+    forget_wakings()
+    assert stretched(0.01, 0.04) == 0.01

@@ -17,7 +17,7 @@ from parallel_magics.jobs.reporting import displays, rows, status
 from parallel_magics.jobs.reporting.output import shell
 from parallel_magics.pool import pages
 from parallel_magics.pool.engine import engines
-from parallel_magics.system.pauses import Pauses
+from parallel_magics.system.pauses import forget_wakings, pause, stretched
 from parallel_magics.telemetry.board import FORMAT, KERNEL, Board
 from parallel_magics.telemetry.gpu_memory import own_figures
 from parallel_magics.telemetry.lanes import UNCLAIMED
@@ -117,11 +117,20 @@ class Publisher:
             self._page.activate(0)
             with suppress(OSError):
                 file = shell().compile.get_code_name(info.raw_cell, info.raw_cell, 0)
-                if file not in self._cells:
-                    self._add_cell(pages.board, file, "the running cell", info.raw_cell)
+                number = len(shell().history_manager.input_hist_parsed)  # this cell is not in the history yet
+                name = f"cell [{number}]" if info.store_history else "the running cell"
+                if file not in self._cells or (info.store_history and self._cells[file] != name):
+                    self._add_cell(pages.board, file, name, info.raw_cell)
+
+    def publish_cell(self, file: str, source: str) -> None:
+        """Publish the source of a magic's cell before it runs. The thread would have to get the GIL several times."""
+        if pages.board and (name := cell_name(file)):
+            with suppress(OSError):
+                self._add_cell(pages.board, file, name, source)
 
     def _after_cell(self, _: object) -> None:
         """Publish any changes as soon as a cell ends, since the sidebar reads the board when the kernel goes idle."""
+        forget_wakings()
         if pages.board and self._page:
             self._page.activate(None)
             if self._rung or self._has_new_display():
@@ -153,11 +162,13 @@ class Publisher:
 
     def _run(self, board: Board, page: Page, mailbox: system.files.Mailbox) -> None:
         """Serve the sidebar's requests and publish the state, until `stop`. This is the thread's main loop."""
-        next_round, written, pauses = 0.0, 0.0, Pauses()
+        last_round, written = 0.0, 0.0
         while self._thread is threading.current_thread():
             active = self._rung or rows.running or self._is_loading()
-            due = max(written + _QUICKEST * (1 if self._rung else pauses.slowing), 0 if active else next_round)
-            for request in pauses.wait(mailbox.collect, max(0, due - time.perf_counter())).split():
+            next_round = last_round + stretched(_ROUND, 10 * _ROUND)
+            due = written + (_QUICKEST if self._rung else stretched(_QUICKEST, 10 * _QUICKEST))
+            due = max(due, 0 if active else next_round)
+            for request in pause(mailbox.collect, max(0, due - time.perf_counter())).split():
                 try:
                     self._serve(request, board, page)
                 except Exception as error:
@@ -170,7 +181,7 @@ class Publisher:
             except Exception as error:
                 tell_of_fault("the stopping of a stream", error)
             if written >= next_round:
-                next_round = written + _ROUND * pauses.slowing
+                last_round = written
                 self._guarded(functools.partial(self._look_around, page))
             self._guarded(functools.partial(self._publish, board))
 

@@ -23,9 +23,10 @@ from parallel_magics.loops.candidates.search import Search
 from parallel_magics.loops.planning.forms import SEES_FRAME
 from parallel_magics.patches import Patches
 from parallel_magics.system import collector
-from parallel_magics.system.pauses import Pauses
+from parallel_magics.system.pauses import forget_wakings, pause, stretched
 
 _INTERVAL, _IDLE_TICKS = 0.05, 40  # seconds between samples, and ticks without a cell before the thread sleeps
+_LONGEST, _LONGEST_AT_FIRST_ITEM = 2.0, 0.5  # the most seconds between samples, while the GIL is hard to get
 _SLOW = 0.3  # seconds in the kernel below which a cell needs no explanation
 
 
@@ -42,10 +43,11 @@ class _Clock:
 
     def __init__(self) -> None:
         self._samplers: list[Sampler] = []
-        self._is_awake, self._is_closed = threading.Event(), threading.Event()
+        self._is_awake, self._is_closed = threading.Event(), False  # clear while the thread is in a long sleep
         threading.Thread(target=self._run, name="parallel-magics sampler", daemon=True).start()
 
     def add(self, sampler: "Sampler") -> None:
+        forget_wakings()
         self._samplers.append(sampler)
         if not self._is_awake.is_set():
             self._is_awake.set()
@@ -55,18 +57,30 @@ class _Clock:
 
     def close(self) -> None:
         """End the thread, without waiting for it."""
-        self._is_closed.set()
+        self._is_closed = True
         self._is_awake.set()
 
     def _run(self) -> None:
         """Tick at each interval, and sleep once no cell has run for a while."""
-        idle, pauses = 0, Pauses()
-        while self._is_awake.wait() and not pauses.wait(self._is_closed.wait, _INTERVAL * pauses.slowing):
+        idle = 0
+        while not self._is_closed:
+            samplers = list(self._samplers)
+            longest = _LONGEST_AT_FIRST_ITEM if any(each.is_at_first_item for each in samplers) else _LONGEST
+            seconds = None if idle > _IDLE_TICKS else stretched(_INTERVAL, longest)
+            if seconds == _INTERVAL:
+                pause(time.sleep, _INTERVAL)
+            elif self._sleep_until_next_cell(samplers, seconds):
+                idle = 0
+                continue
             idle = 0 if self._tick() else idle + 1
-            if idle > _IDLE_TICKS:
-                self._is_awake.clear()
-                if self._samplers or self._is_closed.is_set():  # `add` or `close` ran just before the `clear`
-                    self._is_awake.set()
+
+    def _sleep_until_next_cell(self, samplers: list["Sampler"], seconds: float | None) -> bool:
+        """Sleep for at most `seconds`, and return whether a new sampler or `close` has ended the sleep."""
+        self._is_awake.clear()
+        has_changed = self._samplers != samplers or self._is_closed  # that may have come just before the `clear`
+        is_woken = has_changed or pause(self._is_awake.wait, seconds)
+        self._is_awake.set()
+        return is_woken
 
     def _tick(self) -> bool:
         """Have each sampler take a sample, and return whether any sampler is active."""
@@ -103,6 +117,11 @@ class Sampler:
         self._lock, self._is_stopped = threading.Lock(), False
         self._context, self._clock = contextvars.copy_context(), _clock()
         self._clock.add(self)
+
+    @property
+    def is_at_first_item(self) -> bool:
+        """Whether a loop is at its first item, so that samples must go on in order to drive its `HeadStart`."""
+        return bool(self._search.head_starts)
 
     def tick(self) -> None:
         """Take a sample, unless stopped. A fault is reported, and ends the sampling."""
