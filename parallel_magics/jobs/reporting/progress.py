@@ -10,10 +10,11 @@ from parallel_magics.jobs.reporting.speed import Speed
 from parallel_magics.jobs.state import JobState, Life
 from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.jobs.throttle import Throttle
+from parallel_magics.system.pauses import stretched
 from parallel_magics.telemetry.text import duration, is_overdue
 
 DELAY = 0.5
-_INTERVAL = 0.2
+_INTERVAL, _LONGEST_PAUSE = 0.2, 2.0
 WITH_INNER_JOBS = "in the kernel, with inner loops in workers"
 
 
@@ -78,7 +79,7 @@ class Progress:
         self._is_inner = row.inner_counts is not None
         self._before = counts().done - counts().kept  # how many items had run before a resume
         self._started = time.perf_counter()
-        self._next = self._started + DELAY
+        self._drawn, self._pause = self._started, DELAY  # when the bar was last drawn, and how long until it is due
         self._counted = 0  # how many items the user's own bars have been told of
         self._moved = self._before, self._started  # the count, and when it last changed
         self._has_shown = False
@@ -97,9 +98,14 @@ class Progress:
             self._update_bars(self._counts())
         if self._is_inner:
             self._row.show_progress()
-        elif self._enabled and not self._bars and (now := time.perf_counter()) >= self._next:
-            self._next = now + _INTERVAL
+        elif self._enabled and not self._bars and (now := time.perf_counter()) >= self._due:
+            self._drawn, self._pause = now, _INTERVAL
             self._show_bar(self._counts(), now, run)
+
+    @property
+    def _due(self) -> float:
+        """When to draw the bar next. That wakes the kernel's output thread, which can slow the user's code."""
+        return self._drawn + stretched(self._pause, _LONGEST_PAUSE)
 
     def _update_bars(self, counts: Counts) -> None:
         """Advance the user's own tqdm bars to the number of items that have ended."""
