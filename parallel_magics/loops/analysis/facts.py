@@ -35,6 +35,7 @@ class Lookup(NamedTuple):
 
 Path = tuple[Lookup, ...]
 _SAMPLE = 100  # rows of a dataframe, by which to judge what its cells hold
+_OF_A_FIGURE = "it belongs to a figure in the kernel"
 ANY_ITEM = Lookup("item", axes=1)
 UNKNOWN = object()  # stands for an object that cannot be known without running code
 
@@ -209,6 +210,8 @@ class Facts:
             return ValueSurvey(duckdb_.WHY)
         if isinstance(value, loaded("tqdm.std", "tqdm") + loaded("ipywidgets", "Widget")):
             return ValueSurvey("it is shown in the notebook")
+        if _is_drawn_in_kernel(value):  # a whole figure takes a tenth of a second to pickle
+            return ValueSurvey(_OF_A_FIGURE, objects=[value])
         if hasattr(type(value), "commit") and hasattr(type(value), "cursor"):
             return ValueSurvey("it is a database connection")
 
@@ -242,8 +245,15 @@ class Facts:
         survey.obstacle = packed.definitions.kernel_state and duckdb_.WHY
         figures = loaded("matplotlib.figure", "Figure")
         if figures and any(isinstance(obj, figures) for obj in survey.objects):
-            survey.obstacle = "it belongs to a figure in the kernel"
+            survey.obstacle = _OF_A_FIGURE
         return survey
+
+
+def _is_drawn_in_kernel(value: Any) -> bool:
+    """Return whether the value is a matplotlib figure, or an array of axes, or one of them."""
+    is_array = isinstance(value, loaded("numpy", "ndarray")) and value.dtype.hasobject and value.size > 0
+    kinds = loaded("matplotlib.figure", "Figure") + loaded("matplotlib.axes", "Axes")
+    return isinstance(value.flat[0] if is_array else value, kinds)
 
 
 def _why_not_shared(value: Any) -> str | None:

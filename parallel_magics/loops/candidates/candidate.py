@@ -376,8 +376,8 @@ class CandidateLoop(Inert):
     ) -> Generator[_Stretch, None, None]:
         """Yield batches of items for the kernel and time them, until the remaining items are worth a job."""
         jobs, eager = self.owner.jobs, self._is_eager(frame)
-        items = sources.once(iterator)
-        for first in items if sources.is_stored(iterator) else warm_up.timed(items):
+        items, self.costs.is_stored = sources.once(iterator), sources.is_stored(iterator)
+        for first in items if self.costs.is_stored else warm_up.timed(items):
             left = None if total is None else max(1, total - warm_up.done)
             is_worth = eager or (warm_up.is_worth_a_job(left, first) and self.has_workers(warm_up, left))
             if is_worth and _are_long_enough(bounds, total):

@@ -39,11 +39,14 @@ _MOST_UNTRIED = 100_000  # the most items that skip the warm-up for `keep`; more
 _LONGEST_STRETCH = 1 << 20  # the most items in one batch
 
 
-def _least_for(item: object) -> float:
-    """Return the least time in seconds that an item like this must take to be worth sending."""
+def _least_for(item: object, is_stored: bool) -> float:
+    """Return the least time in seconds that an item like this must take to be worth sending.
+
+    Containers go in bulk only if they are stored, since a generator may change one before it gives the next.
+    """
     if all_flat([item]):
         return LEAST_ITEM
-    if (found := trees.survey([item])) and found.is_builtin and len(found.objects) <= _FEW_OBJECTS:
+    if is_stored and (found := trees.survey([item])) and found.is_builtin and len(found.objects) <= _FEW_OBJECTS:
         members = sum(map(len, found.objects))
         return LEAST_ITEM + _OBJECT_SECONDS * (len(found.objects) + max(0, members - _FEW_OBJECTS))  # sent in bulk
     parts = item if type(item) is tuple else (item,)
@@ -74,6 +77,7 @@ class Costs:
         # An item's seconds in the last warm-up. It is reused, since a loop of two items has none to spare for timing.
         self.tried = 0.0
         self.latest = math.inf  # an item's seconds in the last batch, which a pause may have inflated
+        self.is_stored = True  # its latest iterable holds all the items, and does not make them one by one
         self.reading = 0.0  # the seconds that its iterable takes to give an item, which workers cannot save
         self.generators: list[Generator] = []  # the seeded global generators from which its iterable has drawn
         self.most_items = 0  # the most items that the kernel has run in one execution
@@ -195,7 +199,7 @@ class WarmUp:
             return self.each >= _LEAST_WAIT and (left is None or left + self.done > 1)
         if self.each < LEAST_ITEM or self._costs.has_large_results or (left is not None and left < 2):
             return False
-        self._costs.least_item = _least_for(item)
+        self._costs.least_item = _least_for(item, self._costs.is_stored)
         if self.each < max(self._costs.least_item, self._costs.reading * _LEAST_SHARE):
             return False
         if not self.done:
