@@ -82,7 +82,7 @@ class Progress:
         self._drawn, self._pause = self._started, DELAY  # when the bar was last drawn, and how long until it is due
         self._counted = 0  # how many items the user's own bars have been told of
         self._moved = self._before, self._started  # the count, and when it last changed
-        self._has_shown = False
+        self._has_line = False  # a bar has been due, so the job gets a closing line
         self._places: list[str] = []  # where earlier runs have finished items
         self._placed = counts().done  # how many were done when the latest run began
 
@@ -98,14 +98,11 @@ class Progress:
             self._update_bars(self._counts())
         if self._is_inner:
             self._row.show_progress()
-        elif self._enabled and not self._bars and (now := time.perf_counter()) >= self._due:
-            self._drawn, self._pause = now, _INTERVAL
-            self._show_bar(self._counts(), now, run)
-
-    @property
-    def _due(self) -> float:
-        """When to draw the bar next. That wakes the kernel's output thread, which can slow the user's code."""
-        return self._drawn + stretched(self._pause, _LONGEST_PAUSE)
+        elif self._enabled and not self._bars and (now := time.perf_counter()) >= self._drawn + self._pause:
+            self._has_line = True
+            if now >= self._drawn + stretched(self._pause, _LONGEST_PAUSE):  # the kernel's output thread needs the GIL
+                self._drawn, self._pause = now, _INTERVAL
+                self._show_bar(self._counts(), now, run)
 
     def _update_bars(self, counts: Counts) -> None:
         """Advance the user's own tqdm bars to the number of items that have ended."""
@@ -143,12 +140,12 @@ class Progress:
             self._update_bars(count())
             for bar in self._bars:
                 bar.close()
-        remark = run.kept_remark + (run.remark if run.always_shows_summary or self._has_shown else "") if run else ""
+        remark = run.kept_remark + (run.remark if run.always_shows_summary or self._has_line else "") if run else ""
         if self._is_inner:
             self._row.inner_remark = remark or self._row.inner_remark
             return
         remark, self._row.inner_remark = remark or self._row.inner_remark, ""
-        if self._has_shown or (self._enabled and remark):
+        if self._has_line or (self._enabled and remark):
             counts, here = count(), run.where if run else WITH_INNER_JOBS
             places = [*self._places, here] if counts.done > self._placed or not self._places else self._places
             where = " and ".join(dict.fromkeys(places))
@@ -160,7 +157,7 @@ class Progress:
 
     def _show(self, text: str, bar: str | None, done: int, total: int | None) -> None:
         """Write the text on this job's line of the cell: after `bar`, or as the closing line if that is None."""
-        self._has_shown, line = True, self._row.lines[self._label]
+        self._has_line, line = True, self._row.lines[self._label]
         line.show(f"{self._label}: {text}", bar, job=self._row.id, running=bool(bar), done=done, total=total)
 
     def make_way(self) -> None:
