@@ -28,6 +28,7 @@ from parallel_magics.loops.runtime.replay import ReplayBuffer
 from parallel_magics.loops.runtime.unfinished import Unfinished
 from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions, Options, flags_as_keywords
+from parallel_magics.system import collector
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Watch
 
@@ -154,7 +155,8 @@ class Loop:
             return self.planned
         self.first = self.first or self.feed.peek()
         try:
-            self.planned = self._plan(dataclasses.replace(self.options, job=options))
+            with collector.Paused():  # the planner's short-lived objects would bring on a full garbage collection
+                self.planned = self._plan(dataclasses.replace(self.options, job=options))
         except UnsafeLoop as error:
             if not self.may_fall_back(options):
                 raise
