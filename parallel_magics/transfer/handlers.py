@@ -81,7 +81,7 @@ _EXACT: dict[type, Handler] = {
     frozenset: Handler(track=CollectionTracker, parts=lambda values: Parts("frozenset", values, unordered=True)),
     **dict.fromkeys((deque, sets.SetInOrder, sets.FrozenSetInOrder), Handler(track=CollectionTracker)),
     dict: Handler(track=trackers.DictTracker, parts=lambda entries: Parts("dict", [*entries, *entries.values()])),
-    **dict.fromkeys((type({}.keys()), type({}.values()), type({}.items())), Handler(common.reduce_dict_view)),
+    **dict.fromkeys(common.DICT_VIEWS, Handler(common.reduce_dict_view, trackers.ViewTracker)),
     types.MappingProxyType: Handler(common.reduce_mapping_proxy, Untracked),
     memoryview: Handler(common.reduce_memoryview, Untracked),
     object: Handler(common.reduce_sentinel, InstanceTracker, lambda _: Parts("sentinel")),

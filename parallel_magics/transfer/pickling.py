@@ -8,7 +8,7 @@ import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 from parallel_magics.errors import ParallelError
@@ -21,7 +21,14 @@ from parallel_magics.transfer.kinds import ATOMS, all_flat, dataframe_types, loa
 from parallel_magics.transfer.origin import comes_by_value, is_importable
 from parallel_magics.transfer.recipes import Deferred, Recipe, Refused, same
 from parallel_magics.transfer.reducers import finalizers, sets, whole
-from parallel_magics.transfer.reducers.common import by_dill, has_markers, reduce_marker, reduce_single_dispatch
+from parallel_magics.transfer.reducers.common import (
+    DICT_VIEWS,
+    by_dill,
+    has_markers,
+    reduce_live_view,
+    reduce_marker,
+    reduce_single_dispatch,
+)
 from parallel_magics.transfer.reducers.deep import Flattener
 from parallel_magics.transfer.reducers.definitions import Definitions
 from parallel_magics.transfer.reducers.withheld import Withheld
@@ -217,6 +224,8 @@ class _Pickler(pickle.Pickler):
             return functools.partial(numpy_.reduce_view, known=self.how.known)
         if finalizers.removes_files(cls) or (self.how.views and cls in loaded("tempfile", "TemporaryDirectory")):
             return finalizers.refuse
+        if self.how.track and (cls in DICT_VIEWS or cls is MappingProxyType):
+            return reduce_live_view
         if self.how.copies_dataframes and issubclass(cls, dataframe_types()):
             return pandas_.reduce_copy
         return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_of(cls)

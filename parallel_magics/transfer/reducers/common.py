@@ -3,6 +3,7 @@
 import _thread
 import builtins
 import functools
+import gc
 import importlib
 import io
 import os
@@ -28,6 +29,7 @@ Reducer = Callable[[Any], Recipe | None]  # None leaves the object to the pickle
 
 _MOST_ENTRIES = 1000  # an `lru_cache` with more entries than this is sent empty
 _PLAIN_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+DICT_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
 
 
 def attribute_of(module: str, name: str) -> Recipe:
@@ -219,9 +221,17 @@ def reduce_weak_mapping(mapping: Any) -> Recipe:
 
 
 def reduce_dict_view(view: Any) -> Recipe:
-    """Send a dict's `keys()`, `values()` or `items()` as the same view of a copy of the dict."""
+    """Send a dict's `keys()`, `values()` or `items()` as the same view of a copy of the dict. `--keep` digests that."""
     method = type(view).__name__.rpartition("_")[2]
     return _call_method, (call(dict, tuple(view.mapping.items())), method)
+
+
+def reduce_live_view(view: Any) -> Recipe:
+    """Send a dict's view or read-only proxy with the dict itself, so that it follows changes to that dict."""
+    [mapping] = gc.get_referents(view)
+    if type(view) is types.MappingProxyType:
+        return reduce_mapping_proxy(view) if "__doc__" in mapping else (_read_only, (mapping,))  # a class's is copied
+    return getattr(dict, type(view).__name__.rpartition("_")[2]), (mapping,)
 
 
 def _call_method(owner: object, name: str) -> Any:

@@ -3,6 +3,7 @@
 There is one class for each way of doing so. The table in `transfer/handlers.py` says which types use which.
 """
 
+import gc
 import io
 import pickle
 import types
@@ -171,6 +172,13 @@ class MethodTracker(Tracker):
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
         return ObjectState([obj.__self__, getattr(obj, "__func__", None)])
+
+
+class ViewTracker(Tracker):
+    """Tracks a dict's `keys()`, `values()` or `items()` only so that a `Watch` reaches the dict."""
+
+    def read(self, obj: Any, sent: Container[int]) -> ObjectState:
+        return ObjectState(gc.get_referents(obj))
 
 
 class BytesTracker(Tracker):
