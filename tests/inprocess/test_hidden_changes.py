@@ -242,5 +242,73 @@ def test_a_test_for_break_sees_a_change_under_another_name(notebook):
 
 def test_an_error_from_a_stale_copy_is_not_passed_off_as_the_loops_own(notebook):
     notebook.run("h = [[]]; a = h[0]\ndef log(x): getattr(h[0], 'append')(x)\ndef read(): return a[-1]")
-    cell = "out = []\nfor n in range(24):\n    log(abs(time.sleep(0.01) or n))\n    out.append(read())"
+    cell = "out = []\nfor n in range(24):\n    for k in range(2): log(n); out.append(read() + k)"
     assert "--ordered a" in notebook.parallel(cell, raises="UnsafeLoop").message
+
+
+HANDLER = "import logging; logger = logging.Logger.manager.getLogger(os.getcwd()); logger.propagate = False\n"
+# Each has a setup, a statement whose change no call shows, and an expression that sees that change.
+CHANGED_WITHOUT_A_CALL = {
+    "a setter": (
+        "a = {'rate': 1}\nclass Schedule:\n    rate = property(lambda s: a['rate'])\n"
+        "    @rate.setter\n    def rate(s, value): a['rate'] = value\nheld = Schedule()",
+        "if n % 8 == 7: held.rate *= 2",
+        "a['rate']",
+    ),
+    "a store of an item": (
+        "a = []\nclass Noting(dict):\n    def __setitem__(s, key, value): a.append(value)\nheld = Noting()",
+        "held['last'] = value",
+        "len(a)",
+    ),
+    "a view of a dict": ("held = {}; a = held.values()", "held[n] = value", "sum(a)"),
+    "a view that a helper changes": (
+        "held = Counter(); a = held.items()\ndef step(n): held[n] += 1",
+        "step(value)",
+        "[*a]",
+    ),
+    "a proxy": ("held = {}; a = types.MappingProxyType(held)", "held[n] = value", "len(a)"),
+    "a list of hooks": (
+        "a = []; add = a.append; hooks = [lambda v: v > 2 and add(v)]\ndef last(): return a[-1:]",
+        "for hook in hooks: hook(value)",
+        "last()",
+    ),
+    "a name that the code hides": (
+        "h = [[]]; a = h[0]\ndef log(x): getattr(h[0], 'append')(x)\ndef last(): return a[-1:]",
+        "log(value)",
+        "last()",
+    ),
+    "a log handler": (
+        HANDLER + "class Count(logging.Handler):\n    n = 0\n    def emit(s, _): s.n += 1\n"
+        "logger.addHandler(a := Count())",
+        "if value > 1: logger.error('high')",
+        "a.n",
+    ),
+    "a log's stream": (
+        HANDLER + "logger.addHandler(logging.StreamHandler(a := io.StringIO()))",
+        "logger.error(value)",
+        "a.getvalue()",
+    ),
+    "a log's file": (
+        HANDLER + "logger.addHandler(logging.FileHandler('log'))",
+        "logger.error(value)",
+        "open('log').read()",
+    ),
+    "an open file": ("held = open('rows', 'w')", "print(value, file=held, flush=True)", "open('rows').read()"),
+    "an object's open file": (
+        "class Rows:\n    def log(s, v): s.file.write(str(v)); s.file.flush()\n"
+        "held = Rows(); held.file = open('rows', 'w')",
+        "held.log(value)",
+        "open('rows').read()",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", ["before", "after", "found"])
+@pytest.mark.parametrize("name", CHANGED_WITHOUT_A_CALL)
+def test_a_change_that_no_call_shows_is_seen(notebook, name, form):
+    setup, change, seen = CHANGED_WITHOUT_A_CALL[name]
+    lines = [change, f"out.append({seen})"][:: -1 if form == "before" else 1]
+    cell = "\n    ".join(["for n in range(24):", "value = work(n)", *lines])
+    if form == "found":
+        setup, cell = f"{setup}\ndef run():\n{textwrap.indent(cell, '    ')}", "run()"
+    compare(notebook, f"{IMPORTS}out = []\n{setup}", cell, f"out, {seen}")

@@ -33,6 +33,10 @@ class KernelFiles(NamedTuple):
 
     written: Sequence[str] = ()
     read: Sequence[str] = ()
+    held_open: Sequence[str] = ()  # the kernel may write to these at any line, since nothing reports that
+
+    def is_held_open(self, path: str) -> bool:
+        return any(re.search(each, path) for each in self.held_open)
 
     def may_conflict_with(self, path: str, use: Use) -> bool:
         """Return whether it may matter that a worker's use of a path comes before the kernel's statements."""

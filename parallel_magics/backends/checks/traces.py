@@ -169,7 +169,8 @@ class Traces:
 
     def _is_too_early(self, offset: int, path: str, use: Use) -> bool:
         """Return whether a worker has used a path that an earlier, ordered statement of its iteration may use too."""
-        return bool(offset) and self._settings.kernel_files.may_conflict_with(path, use)
+        files = self._settings.kernel_files
+        return (bool(offset) and files.may_conflict_with(path, use)) or files.is_held_open(path)
 
     def forget(self, items: range) -> None:
         """Drop the traces of items that are about to be retried."""

@@ -1,6 +1,7 @@
 """The `Plan`, which says which parts of a loop run in workers and which in the kernel."""
 
 import ast
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -87,7 +88,25 @@ class Plan:
         """
         return [*self.body, *(part for step in self.steps for part in step.workers_part())]
 
+    def around_first_step(self) -> tuple[list[ast.AST], list[ast.AST]]:
+        """Return the code of the workers and the prologue that is due before the first ordered statement, and the rest.
+
+        The rest runs before that statement all the same, and so misses its changes.
+        """
+        early: list[ast.AST] = [*itertools.takewhile(lambda each: not _steps_in([each]), self.body)]
+        late: list[ast.AST] = [*self.body[len(early) :]]
+        if late and isinstance(late[0], Step):
+            early += late.pop(0).workers_part()  # type: ignore[attr-defined]
+        late += [part for step in _steps_in(late) for part in step.workers_part()]
+        for each in self.prologue.body if self.prologue else ():
+            (late if self.steps and (each.end_lineno or 0) >= self.steps[0].lineno else early).append(each)
+        return early, late
+
     @property
     def breaks(self) -> list[ast.Break]:
         """The `break` statements that end the loop only after later iterations may already have started."""
         return [jump for jump in jumps(self.loop.body) if isinstance(jump, ast.Break)]
+
+
+def _steps_in(nodes: list[Any]) -> list[Step]:
+    return [node for each in nodes for node in ast.walk(each) if isinstance(node, Step)]

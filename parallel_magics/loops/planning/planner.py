@@ -28,6 +28,7 @@ from parallel_magics.loops.analysis.usage import (
     walk,
     walk_scope,
 )
+from parallel_magics.loops.analysis.visible_changes import changed_objects, changes_unknown_object
 from parallel_magics.loops.planning import awaits, shortcuts
 from parallel_magics.loops.planning.plan import FORCED, Plan
 from parallel_magics.loops.planning.prologue.plan import PrologueChoices
@@ -35,6 +36,7 @@ from parallel_magics.loops.planning.split import Splitter, SplitterInput
 from parallel_magics.loops.planning.steps import Step
 from parallel_magics.loops.planning.templates import expression
 from parallel_magics.options import LoopOptions
+from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of
 
@@ -231,6 +233,7 @@ class Planner:
         plan.makes_calls |= bool(awaits.first_in(in_worker))
         plan.makes_calls |= not all(calls.is_data(facts.value(n)) for n in usage(*in_worker).reads)
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
+        plan.hides_changes = plan.hides_changes or _runs_users_hook(facts.called_by([step.kernel for step in steps]))
         plan.quiet = not plan.hides_changes and not any(Effect.SHOWS in effects.of(call) for call in made)
         _mark_settled(plan.body, effects, changes_later=False)
         plan.careful = not all(step.settled for step in steps) or bool(self._private)
@@ -290,6 +293,11 @@ class Planner:
         """Return the variables that are assigned the result of a call with the `wanted` effect."""
         assignments = (node for node in walk_scope(*self._loop.body) if isinstance(node, ast.Assign))
         return {name for node in assignments if wanted in self._effects.of(node.value) for name in usage(node).binds}
+
+
+def _runs_users_hook(code: Callees) -> bool:
+    """Return whether the code may change something in a function that no call shows, such as a property's setter."""
+    return bool(code.functions) and (changes_unknown_object(code) or any(True for _ in changed_objects(code)))
 
 
 def _added_to_by_calls(facts: Facts) -> set[str]:

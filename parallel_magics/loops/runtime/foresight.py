@@ -70,7 +70,7 @@ def _is_try_costly(program: Program, feed: LoopFeed, is_explicit: bool) -> bool:
     return program.leaves_traces or not is_explicit or (feed.total or _FEW_ITEMS) < _FEW_ITEMS
 
 
-def helpers_of_workers(plan: Plan, facts: Facts) -> list[Any]:
+def _helpers(plan: Plan, facts: Facts) -> list[Any]:
     """Return the user's functions that workers may call."""
     return facts.called_by(plan.workers_side(), skipped=plan.carried).functions
 
@@ -85,7 +85,7 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_explicit
     found = {name: parts for name, parts in plan.scratch.items() if parts}
     if not _is_try_costly(program, feed, is_explicit):
         return found
-    helpers = [(each, names_in(code_of(each))) for each in helpers_of_workers(plan, facts)]
+    helpers = [(each, names_in(code_of(each))) for each in _helpers(plan, facts)]
     for name, method in map(method_called, own_calls(*plan.workers_side())):
         if name and name not in plan.bound and changes_itself(type(obj := facts.value(name)), method):
             own = [used for each, used in helpers if vars(type(obj)).get(each.__name__) is each]

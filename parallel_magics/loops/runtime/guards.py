@@ -20,8 +20,10 @@ from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.runtime.skips import SkipGuard
 from parallel_magics.loops.runtime.variables import Variables
+from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.kinds import same_value
-from parallel_magics.transfer.origin import is_users
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of
 from parallel_magics.transfer.shared import SharedData
 from parallel_magics.transfer.tracking.changes import Budget, Watch
 from parallel_magics.transfer.tracking.memory import Extents, arrays_among
@@ -66,6 +68,7 @@ class Guards:
             Watch(shared.known, self._skipped, shared.trees) if plan.hides_changes or not feed.stored else None
         )
         self._watched: dict[str, Any] = {}
+        self._changed: list[tuple[Any, object]] = []  # the latest comparison's changed objects, with their variables
         self._checked_objects, self._budget = 0, Budget()
         # How often the shared data has been compared, and how long the last comparison took.
         self._looks, self._look_seconds = 0, 0.0
@@ -189,7 +192,8 @@ class Guards:
             return None
         started, variables = time.perf_counter(), self._variables
         names = [name for name, value in self._watched.items() if not same_value(variables.get(name), value)]
-        for name in names or [str(label) for _, label in self._watch.changed()]:
+        self._changed = self._watch.changed()
+        for name in names or [str(label) for _, label in self._changed]:
             self._watch = None
             if self._unseen > 1:
                 raise self._too_late(name)
@@ -200,11 +204,11 @@ class Guards:
 
     def _is_read_after_steps(self, name: str) -> bool:
         """Return whether a worker may have read its stale copy later in the iteration that changed the variable."""
-        reads = self._read_after_steps
-        values = [self._watched[each] for each in reads if each in self._watched]
-        return name in reads or any(
-            is_users(v if callable(v) and hasattr(v, "__qualname__") else type(v)) for v in values
-        )
+        values = [self._watched[each] for each in self._read_after_steps if each in self._watched]
+        helpers = callees(values, self._shared.words).functions
+        reads = self._read_after_steps.union(*(names_in(code_of(each)).read for each in helpers))
+        reached = Watch().add(self._watched[each] for each in reads if each in self._watched).entries
+        return name in reads or any(id(obj) in reached for obj, _ in self._changed)
 
     def _too_late(self, name: str) -> UnsafeLoop:
         option = self._spell(f"--ordered {name}")

@@ -192,9 +192,10 @@ class Loop:
                 self.learnt |= {name: reasons.for_variable(name)} if self.may_fall_back(options.job) else {}
         if self.learnt.keys() != facts.changed_by_calls.keys():
             program, facts = self._make_program(options, first)
-        while names := stale.changed_by_steps(program, facts) - self.learnt.keys():
+        while names := stale.changed_by_kernel(program.plan, facts) - self.learnt.keys():
             self.learnt |= {name: reasons.for_variable(name) for name in sorted(names)}
             program, facts = self._make_program(options, first)
+        program.files_held_open = stale.files_held_open(program.plan, facts)
         self.lessons.learns_draws |= program.may_draw and not options.job.keep
         if self.may_fall_back(options.job) and not options.job.io:
             foresight.check_work(program, facts, options, self.is_explicit)

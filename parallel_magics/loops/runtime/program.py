@@ -2,7 +2,6 @@
 
 import ast
 import copy
-import itertools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from types import CodeType
@@ -16,7 +15,7 @@ from parallel_magics.loops.analysis.traces import leaves_traces, uses_files
 from parallel_magics.loops.analysis.usage import usage
 from parallel_magics.loops.planning import comprehensions, programs
 from parallel_magics.loops.planning.plan import Plan
-from parallel_magics.loops.planning.steps import Step, draws_in_calls
+from parallel_magics.loops.planning.steps import draws_in_calls
 from parallel_magics.loops.planning.subexpressions import text_of
 from parallel_magics.loops.runtime.kept.layout import LoopLayout
 from parallel_magics.loops.worker.task import LoopTask
@@ -34,7 +33,8 @@ class Program:
         """Compile the plan. `own` names the variables that belong to the loop, and not to the notebook."""
         self.plan, self._filename, self._own = plan, filename, sorted(own)
         self.layout = LoopLayout(plan) if is_kept else None
-        self.read_after_steps = _read_after_steps(plan)
+        self.read_after_steps = usage(*plan.around_first_step()[1]).reads
+        self.files_held_open: list[str] = []  # patterns for the paths of those to which the kernel's side may write
         self.is_repeat = False  # an earlier job has run this program
         self.may_draw, self.kernel_may_draw = may_draw(plan.workers_side(), facts), draws_in_calls(plan.steps, facts)
         helpers = facts.called_by([step.kernel for step in plan.steps if step.cost])
@@ -72,16 +72,6 @@ class Program:
         changed = {name: changed_by(facts.resolve(name, p) for p in each) for name, each in self.plan.paths.items()}
         again.plan, again.is_repeat = replace(self.plan, changed=changed), True
         return again
-
-
-def _read_after_steps(plan: Plan) -> set[str]:
-    """Return the variables that a worker or the prologue reads for lines after an iteration's first ordered one."""
-    later = [*itertools.dropwhile(lambda each: not any(isinstance(node, Step) for node in ast.walk(each)), plan.body)]
-    later = later[1:] if later and isinstance(later[0], Step) else later
-    if plan.prologue and plan.steps:
-        later += [each for each in plan.prologue.body if (each.end_lineno or 0) >= plan.steps[0].lineno]
-    steps = [node for each in later for node in ast.walk(each) if isinstance(node, Step)]
-    return usage(*later, *(part for step in steps for part in step.workers_part())).reads
 
 
 def _make_task(plan: Plan, own: Collection[str]) -> LoopTask:

@@ -236,13 +236,14 @@ class SplitLoop:
             permission=Permission.NOTHING if self._breaks and not loop.options.allow_break else permission,
         )
         draws = KernelDraws(program.kernel_may_draw, tuple(plan.prologue.draws.values()) if plan.prologue else ())
+        files = ANY_FILES if program.kernel_uses_files else KernelFiles(*plan.kernel_files)
         settings = CheckSettings(
             lessons=loop.lessons,
             must_use_workers=not loop.may_fall_back(options),
             may_record=functools.partial(loop.may_record, program),
             repeats_failures=bool(plan.skip) or not (loop.is_explicit or program.leaves_traces),
             draws=draws if options.seed is None else None,
-            kernel_files=ANY_FILES if program.kernel_uses_files else KernelFiles(*plan.kernel_files),
+            kernel_files=files._replace(held_open=program.files_held_open),
             is_early=loop.is_early,
             longest_block=self._longest_block(choice.workers) if foresight.matches_plain_python(options) else 1,
             may_pack_in_bulk=foresight.matches_plain_python(options)

@@ -1,111 +1,109 @@
-"""Finds the variables of which workers would hold a stale copy, because a call in an ordered statement changes them.
+"""Finds the variables and files of which workers would see an old state, because the kernel's side changes them.
 
 The guards see such a change only after its iteration has been applied. That is too late if the worker has read its copy
 later in that same iteration.
 """
 
 import ast
-import inspect
-from collections.abc import Iterator
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Collection, Iterable
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.carried import Objects
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import usage
-from parallel_magics.loops.runtime.foresight import helpers_of_workers
-from parallel_magics.loops.runtime.program import Program
-from parallel_magics.transfer.attributes import attributes_of
-from parallel_magics.transfer.callees import Callees
-from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.loops.analysis.usage import calls_in, usage
+from parallel_magics.loops.analysis.visible_changes import changed_objects, changes_unknown_object, is_data
+from parallel_magics.loops.planning.plan import Plan
+from parallel_magics.transfer.attributes import CONTAINERS, attributes_of
+from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
-from parallel_magics.transfer.tracking.changes import Watch
 
-_CHANGES_ARGUMENT = calls.Effect.CHANGES_FIRST | calls.Effect.CHANGES_SECOND
+_OF_OUTPUT = ("emit", "handle", "filter", "format", "write", "flush")  # the methods that an item's output runs
 
 
-def changed_by_steps(program: Program, facts: Facts) -> set[str]:
-    """Return the variables that workers use, and that calls in the kernel visibly change, under any name."""
-    plan = program.plan
-    if not (plan.cost or plan.hides_changes):
+def changed_by_kernel(plan: Plan, facts: Facts) -> set[str]:
+    """Return the variables that workers use, and that the kernel may change under any name, in a call or by output."""
+    code, receivers = _code_of_kernel(plan, facts), _receivers_of_output()
+    of_output = callees(receivers, _OF_OUTPUT)
+    changed = [*changed_objects(code), *changed_objects(of_output), *receivers]
+    changed += [part for each in receivers for part in attributes_of(each).values() if is_data(part)]
+    if not (changed or code.functions):
         return set()
-    # All the kernel's variables are searched, so that calls through local functions are found too.
-    used = facts.with_functions([step.kernel for step in plan.steps])
-    code = facts.called_by([*(ast.Name(name, ast.Load()) for name in plan.kernel_uses), *used])
-    if not code.functions:
-        return set()
-    found = _changed_by_name(code, facts)
-    if found:
-        helpers = (names_in(code_of(each)).read for each in helpers_of_workers(plan, facts))
-        found &= usage(*plan.workers_side()).reads.union(*helpers)
-    if late := program.read_after_steps - plan.carried.keys():
-        found |= _holders(code, facts, late) - plan.bound
-    return found - plan.private - plan.carried.keys()
-
-
-def _changed_by_name(code: Callees, facts: Facts) -> set[str]:
-    """Return the notebook's variables that the code changes by their own names."""
-    summaries = (names_in(code_of(each)) for each in code.functions if each.__globals__ is facts.namespace)
-    names = ((calls.changed_variables(each) | each.given_attributes) & each.read for each in summaries)
-    return {name for name in set[str]().union(*names) if not isinstance(facts.value(name), ModuleType)}
-
-
-def _holders(code: Callees, facts: Facts, names: set[str]) -> set[str]:
-    """Return those of the variables, and of the ones that their functions use, that hold what the code may change."""
-    functions = [each for each in code.functions if each.__name__ != "__init__"]  # that one sets up a new object
-    changed = Objects(obj for function in functions for obj in _changed_by(function, code))
-    cells = {id(cell) for function in code.functions for cell in _assigned_cells(function)}
-    if not (changed.by_id or cells):
-        return set()
-    users = facts.called_by([ast.Name(name, ast.Load()) for name in names], skipped=facts.first).functions
-    names = names.union(*(names_in(code_of(each)).read for each in users if each.__globals__ is facts.namespace))
-
-    def holds(objects: list[Any]) -> bool:
-        closures = (each.__closure__ or () for each in objects if type(each) is FunctionType)
-        return bool(changed.match(objects)) or any(id(cell) in cells for each in closures for cell in each)
-
-    return {name for name in names if holds(facts.survey(name).objects)}
-
-
-def _assigned_cells(function: FunctionType) -> Iterator[object]:
-    """Yield the cells of the variables that a function assigns with `nonlocal`."""
-    written = names_in(code_of(function)).written_cells
-    return (cell for name, cell in _cells(function).items() if name in written)
-
-
-def _cells(function: FunctionType) -> dict[str, Any]:
-    return dict(zip(code_of(function).co_freevars, function.__closure__ or (), strict=True))
-
-
-def _changed_by(function: FunctionType, code: Callees) -> Iterator[Any]:
-    """Yield the objects that a function may change. `code` has the objects that it may be called with."""
-    used, parameters = names_in(code_of(function)), inspect.getargs(code_of(function)).args
-    values = _outer_values(function) | dict.fromkeys(parameters, code.objects)
-    itself, inside = calls.changed_variables(used), used.stored_into | used.changed_through | used.given_attributes
-    if (itself | inside) & used.aliases or any(calls.of_name(word) & _CHANGES_ARGUMENT for word in used.mentioned):
-        inside = frozenset(values)  # there is no telling which variable the object has come from
-    if "self" in values:
-        owners = [each for each in code.objects if is_users(type(each)) and hasattr(type(each), function.__name__)]
-        yield from owners if used.stored_attributes else ()
-        values["self"] = [v for each in owners for k, v in attributes_of(each).items() if k in used.own_attributes]
-        inside |= {"self"} if itself & used.own_attributes else set()
-    for name in values.keys() & (itself | inside):
-        data = filter(_is_data, values[name])
-        yield from Watch().add(data).objects() if name in inside else data
-    yield from (each for each in code.objects if _is_data(each) and used.stored_attributes & attributes_of(each).keys())
-
-
-def _outer_values(function: FunctionType) -> dict[str, list[Any]]:
-    """Return the value of each global and each variable of a closure that the function reads, in a list of one."""
-    found = {name: [function.__globals__.get(name)] for name in names_in(code_of(function)).read}
-    for name, cell in _cells(function).items():
-        with suppress(ValueError):  # it has no value yet
-            found[name] = [cell.cell_contents]
+    early, late = plan.around_first_step()
+    read = _used_by([*early, *late], plan, facts)
+    found = read & (_changed_by_name(code, facts) | _changed_by_name(of_output, facts))
+    found |= _holders(changed, read, facts)
+    if code.functions and (doubted := _used_by(late, plan, facts)):
+        if not changes_unknown_object(code):  # a change may still be hidden, so order what costs no sharing
+            doubted = doubted - _used_by(early, plan, facts) if calls_in(*early) else set()
+        found |= _holders(filter(is_data, _objects_of_kernel(plan, facts, code)), doubted, facts) if doubted else set()
     return found
 
 
-def _is_data(value: object) -> bool:
-    return type(value) not in ATOMS and not isinstance(value, ModuleType | type) and not inspect.isroutine(value)
+def files_held_open(plan: Plan, facts: Facts) -> list[str]:
+    """Return a pattern for the path of each file that the kernel's side holds open, and may write to."""
+    receivers = _receivers_of_output()
+    streams = [part for each in receivers for part in attributes_of(each).values()]
+    paths = [each.baseFilename for each in receivers if isinstance(each, logging.FileHandler)]
+    for each in [*receivers, *streams, *_objects_of_kernel(plan, facts, _code_of_kernel(plan, facts))]:
+        if isinstance(each, io.IOBase):
+            with suppress(AttributeError, TypeError, ValueError):  # it is closed, or has no path
+                paths += [os.fsdecode(each.name)] if each.writable() else []  # type: ignore[attr-defined]
+    return sorted({f"{re.escape(os.sep + os.path.basename(path))}$" for path in paths})
+
+
+def _code_of_kernel(plan: Plan, facts: Facts) -> Callees:
+    """Return the user's functions that the ordered statements may run, also by an assignment or an operator."""
+    return facts.called_by([*_as_syntax(plan.kernel_uses), *(step.kernel for step in plan.steps)])
+
+
+def _objects_of_kernel(plan: Plan, facts: Facts, code: Callees) -> list[Any]:
+    """Return the objects that the ordered statements can reach. A container that the loop fills is only sampled."""
+    names = (name for name in plan.kernel_uses & plan.uses if type(facts.value(name)) not in CONTAINERS)
+    return [*code.objects, *(each for name in names for each in facts.survey(name).objects)]
+
+
+def _receivers_of_output() -> list[Any]:
+    """Return the log handlers and the user's own streams, to which the kernel passes on what items log and print."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = [handler for each in loggers for handler in getattr(each, "handlers", ())]
+    streams = [it for it in (sys.stdout, sys.stderr) if is_users(type(it)) or type(it).__module__ == "_io"]
+    return [*(each for each in handlers if type(each) is not logging.NullHandler), *streams]
+
+
+def _as_syntax(names: Iterable[str]) -> list[ast.AST]:
+    return [ast.Name(name, ast.Load()) for name in names]
+
+
+def _used_by(nodes: list[Any], plan: Plan, facts: Facts) -> set[str]:
+    """Return the variables from outside the loop that this code of the workers' reads, also through its functions."""
+    helpers = facts.called_by(nodes, skipped=plan.carried).functions
+    through = (names_in(code_of(each)).read for each in helpers if each.__globals__ is facts.namespace)
+    return set(usage(*nodes).reads).union(*through) - plan.carried.keys() - plan.bound
+
+
+def _changed_by_name(code: Callees, facts: Facts) -> set[str]:
+    """Return the notebook's variables that the code changes or assigns by their own names."""
+    summaries = [names_in(code_of(each)) for each in code.functions if each.__globals__ is facts.namespace]
+    names = (((calls.changed_variables(it) | it.given_attributes) & it.read) | it.written for it in summaries)
+    return {name for name in set[str]().union(*names) if not isinstance(facts.value(name), ModuleType)}
+
+
+def _holders(changed: Iterable[Any], names: Collection[str], facts: Facts) -> set[str]:
+    """Return those of the variables that hold one of the changed objects or cells."""
+    changed = list(changed)
+    objects, cells = Objects(changed), {id(each) for each in changed if type(each) is CellType}
+
+    def holds(parts: list[Any]) -> bool:
+        closures = (each.__closure__ or () for each in parts if type(each) is FunctionType)
+        return bool(objects.match(parts)) or (bool(cells) and any(id(it) in cells for each in closures for it in each))
+
+    return {name for name in names if holds(facts.survey(name).objects)}

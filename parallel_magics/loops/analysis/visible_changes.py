@@ -1,0 +1,84 @@
+"""Finds the objects that the user's functions visibly change, whichever variables hold those objects."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import BuiltinMethodType, FunctionType, ModuleType
+from typing import Any
+
+from parallel_magics.loops.analysis import calls
+from parallel_magics.loops.analysis.calls import Effect
+from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.callees import Callees
+from parallel_magics.transfer.kinds import ATOMS
+from parallel_magics.transfer.names import Names, names_in
+from parallel_magics.transfer.origin import code_of, is_users
+from parallel_magics.transfer.tracking.changes import Watch
+
+
+def changed_objects(code: Callees) -> Iterator[Any]:
+    """Yield the objects that the code visibly changes, and the cells that it assigns with `nonlocal`."""
+    for function in _called_on_existing(code):
+        used, cells = names_in(code_of(function)), _cells(function)
+        yield from (cell for name, cell in cells.items() if name in used.written_cells)
+        itself, inside = calls.changed_variables(used), _changed_inside(used)
+        for name, value in _outer_values(function).items():
+            yield from _with_parts([value]) if name in inside else [value] * (name in itself and is_data(value))
+        if own := _self_of(function):
+            owners = [it for it in code.objects if is_users(type(it)) and hasattr(type(it), function.__name__)]
+            yield from owners if used.stored_attributes else ()
+            names = used.own_attributes if own in inside else used.own_attributes & itself
+            yield from _with_parts(it for each in owners for name, it in attributes_of(each).items() if name in names)
+        else:
+            yield from (it for it in code.objects if is_data(it) and used.stored_attributes & attributes_of(it).keys())
+    for each in code.objects:  # such as `log` after `log = rows.append`
+        if type(each) is BuiltinMethodType and Effect.CHANGES_RECEIVER in calls.of_function(each, each.__name__):
+            yield each.__self__
+
+
+def changes_unknown_object(code: Callees) -> bool:
+    """Return whether the code changes an argument or another object that its own lines do not identify."""
+    for function in _called_on_existing(code):
+        used, parameters = names_in(code_of(function)), {*inspect.getargs(code_of(function)).args}
+        unknown = (parameters - {_self_of(function)}) | used.aliases
+        if unknown & (calls.changed_variables(used) | _changed_inside(used)):
+            return True
+    return any(calls.of_name(word) & (Effect.CHANGES_FIRST | Effect.CHANGES_SECOND) for word in code.words)
+
+
+def is_data(value: object) -> bool:
+    """Return whether the value is an object that code may change, and not a definition or a module."""
+    return type(value) not in ATOMS and not isinstance(value, ModuleType | type) and not inspect.isroutine(value)
+
+
+def _called_on_existing(code: Callees) -> list[FunctionType]:
+    return [each for each in code.functions if each.__name__ not in ("__init__", "__post_init__")]
+
+
+def _changed_inside(used: Names) -> frozenset[str]:
+    """Return the variables in whose objects the code may change a part at any depth."""
+    return used.stored_into | used.changed_through | used.given_attributes
+
+
+def _with_parts(values: Iterable[Any]) -> Iterator[Any]:
+    return filter(is_data, Watch().add(filter(is_data, values)).objects())
+
+
+def _self_of(function: FunctionType) -> str | None:
+    """Return the name of a method's first parameter, or None for any other function."""
+    code = code_of(function)
+    is_method = code.co_qualname.rpartition(".")[0] and ".<locals>." + code.co_name not in code.co_qualname
+    return code.co_varnames[0] if is_method and code.co_argcount else None
+
+
+def _cells(function: FunctionType) -> dict[str, Any]:
+    return dict(zip(code_of(function).co_freevars, function.__closure__ or (), strict=True))
+
+
+def _outer_values(function: FunctionType) -> dict[str, Any]:
+    """Return the value of each global, and each variable of a closure, that the function reads."""
+    found = {name: function.__globals__.get(name) for name in names_in(code_of(function)).read}
+    for name, cell in _cells(function).items():
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found
