@@ -45,8 +45,9 @@ class Names(NamedTuple):
     # Variables on which it calls a method and discards the result: `df` for the statement `df.drop(k, inplace=True)`.
     called_for_effect: frozenset[str] = frozenset()
     methods_for_effect: frozenset[str] = frozenset()  # those methods, unless they are called on `self`
-    # Variables that hold a container to which it adds: `d` for `d[k].append(v)`, and `self` for `self.rows.append(v)`.
-    changed_through: frozenset[str] = frozenset()
+    # The variable, and its attribute if any, through which it reaches a container that it adds to or stores into:
+    # ("d", "") for `d[k].append(v)`, and ("self", "rows") for `self.rows[k] = v`.
+    changed_through: frozenset[tuple[str, str]] = frozenset()
     aliases: frozenset[str] = frozenset()  # locals that are given an existing object: `row` for `row = rows[0]`
     written_cells: frozenset[str] = frozenset()  # the variables of closures that it assigns, as with `nonlocal`
     rereads_yielded: bool = False  # it uses a variable again after yielding it, and before assigning it
@@ -136,7 +137,11 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
         if after.positions and after.opname in _LOADS_ATTRIBUTE and after.argval in ADDS
         if not step.opname.startswith(_LOADS_VARIABLE)
     }
+    changes = additions | stores
     for step, after in pairs:
+        if changes and step.opname.startswith(_LOADS_VARIABLE) and step.positions and step.positions[::2] in changes:
+            attribute = after.argval if after.opname == "LOAD_ATTR" else ""
+            found["changed_through"].update((name, attribute) for name in _strings([step.argval]))
         if after.opname.startswith("STORE_FAST") and step.opname.startswith(_GIVES_EXISTING):
             found["aliases"].update(_strings([after.argval]))
     previous, root = None, None
@@ -149,8 +154,6 @@ def _note_names(steps: list[dis.Instruction], found: defaultdict[str, set[Any]])
         if stores and "LOAD" in operation and step.positions and step.positions[::2] in stores:
             # this variable is loaded where the assignment's target begins
             found["stored_into"].update(_strings([name]))
-        if additions and operation.startswith(_LOADS_VARIABLE) and step.positions and step.positions[::2] in additions:
-            found["changed_through"].update(_strings([name]))
         if operation == "STORE_ATTR" and root:
             found["given_attributes"].add(root)
         if operation != "LOAD_ATTR":

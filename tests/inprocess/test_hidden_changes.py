@@ -235,6 +235,14 @@ def test_data_that_a_call_in_the_kernel_only_reads_stays_with_the_workers(notebo
     assert compare(notebook, setup, cell, "rows") < 12
 
 
+def test_what_an_object_only_reads_beside_its_change_stays_with_the_workers(notebook):
+    setup = (
+        LOGGER.format("self.rows.append(x * self.h['scale'])") + "held = Logger(config := {'scale': 2}); held.rows = []"
+    )
+    cell = "for n in range(24):\n    held.log(work(n * config['scale']))\n    print(config['scale'], len(held.rows))"
+    assert compare(notebook, setup, cell, "held.rows") < 12
+
+
 def test_a_test_for_break_sees_a_change_under_another_name(notebook):
     setup = IMPORTS + READ_UNDER_ANOTHER_NAME["a list in a dict"]
     compare(notebook, setup, "for n in range(24):\n    log(work(n))\n    if not a: break", "n, a")

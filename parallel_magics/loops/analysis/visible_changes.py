@@ -21,15 +21,12 @@ def changed_objects(code: Callees) -> Iterator[Any]:
     for function in _called_on_existing(code):
         used, cells = names_in(code_of(function)), _cells(function)
         yield from (cell for name, cell in cells.items() if name in used.written_cells)
-        itself, inside = calls.changed_variables(used), _changed_inside(used)
-        for name, value in _outer_values(function).items():
-            yield from _with_parts([value]) if name in inside else [value] * (name in itself and is_data(value))
+        values = {name: [value] for name, value in _outer_values(function).items()}
         if own := _self_of(function):
-            owners = [it for it in code.objects if is_users(type(it)) and hasattr(type(it), function.__name__)]
-            yield from owners if used.stored_attributes else ()
-            names = used.own_attributes if own in inside else used.own_attributes & itself
-            yield from _with_parts(it for each in owners for name, it in attributes_of(each).items() if name in names)
-        else:
+            values[own] = [it for it in code.objects if is_users(type(it)) and hasattr(type(it), function.__name__)]
+            yield from values[own] if used.stored_attributes else ()
+        yield from _changed_among(values, used)
+        if not own:
             yield from (it for it in code.objects if is_data(it) and used.stored_attributes & attributes_of(it).keys())
     for each in code.objects:  # such as `log` after `log = rows.append`
         if type(each) is BuiltinMethodType and Effect.CHANGES_RECEIVER in calls.of_function(each, each.__name__):
@@ -41,7 +38,7 @@ def changes_unknown_object(code: Callees) -> bool:
     for function in _called_on_existing(code):
         used, parameters = names_in(code_of(function)), {*inspect.getargs(code_of(function)).args}
         unknown = (parameters - {_self_of(function)}) | used.aliases
-        if unknown & (calls.changed_variables(used) | _changed_inside(used)):
+        if unknown & (calls.changed_variables(used) | {name for name, _ in used.changed_through}):
             return True
     return any(calls.of_name(word) & (Effect.CHANGES_FIRST | Effect.CHANGES_SECOND) for word in code.words)
 
@@ -55,9 +52,14 @@ def _called_on_existing(code: Callees) -> list[FunctionType]:
     return [each for each in code.functions if each.__name__ not in ("__init__", "__post_init__")]
 
 
-def _changed_inside(used: Names) -> frozenset[str]:
-    """Return the variables in whose objects the code may change a part at any depth."""
-    return used.stored_into | used.changed_through | used.given_attributes
+def _changed_among(values: dict[str, list[Any]], used: Names) -> Iterator[Any]:
+    """Yield the objects that a function changes through these variables. Each has a list of possible values."""
+    receivers = calls.changed_variables(used) - used.stored_into  # each is a variable or an attribute
+    for name in receivers & values.keys():
+        yield from filter(is_data, values[name])
+    ways = used.changed_through | {(name, "") for name in used.given_attributes}
+    for name, attribute in ways | {pair for pair in used.attributes if pair[1] in receivers}:
+        yield from _with_parts(attributes_of(each).get(attribute, each) for each in values.get(name, ()))
 
 
 def _with_parts(values: Iterable[Any]) -> Iterator[Any]:
