@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 IDLE_SECONDS = 600.0
 _ROUND = 0.2  # seconds between the thread's wake-ups
-_LONGEST_ROUND = 30.0  # the same while no job runs, if there are no workers or the GIL is hard to get
+# While no job runs, it sleeps up to this many seconds if there is no worker, or if waking slows the user's code.
+_LONGEST_ROUND = 30.0
 _LOOK = 1.0  # seconds between checks for stalls and idle workers
 
 
@@ -29,7 +30,7 @@ def _watch(engine: "Engine", launcher: object) -> None:
     """Read the pool's channels when no other thread does, and call `_look` each second, until `launcher` ends."""
     stalls, next_look = StallWatch(), 0.0
     while engine.launcher is launcher:
-        seconds = stretched(_ROUND, _LONGEST_ROUND) if engine.workers else _LONGEST_ROUND
+        seconds = stretched(_ROUND, _LONGEST_ROUND, system_calls=10) if engine.workers else _LONGEST_ROUND
         if seconds > _ROUND:
             engine.has_news.clear()
         if seconds == _ROUND or engine.accounts or engine.launcher is not launcher:

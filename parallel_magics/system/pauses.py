@@ -17,9 +17,12 @@ _MEMORY = 0.75  # the share of the count that outlasts a pause, since a thread m
 _wakings = 0.0  # how often the system has lately woken any one of our threads before it got the GIL
 
 
-def stretched(seconds: float, longest: float) -> float:
-    """Return how long to pause in place of `seconds`, so that waking costs the user's code little."""
-    return max(seconds, min(longest, _wakings * _PAUSE_PER_WAKING))
+def stretched(seconds: float, longest: float, system_calls: int = 1) -> float:
+    """Return how long to pause in place of `seconds`, so that waking costs the user's code little.
+
+    `system_calls` is about how many the work between two pauses makes, since each must get the GIL again.
+    """
+    return max(seconds, min(longest, _wakings * _PAUSE_PER_WAKING * system_calls))
 
 
 def pause(block: Callable[[Any], T], seconds: float | None) -> T:

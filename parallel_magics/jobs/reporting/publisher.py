@@ -33,6 +33,11 @@ _DEAD_SECONDS = 60  # how long a dead worker keeps its row
 _THREAD = "the thread that keeps the sidebar up to date"
 
 
+def _round() -> float:
+    """Return the seconds between two runs of the kernel's own `Observer`, which reads many files."""
+    return stretched(_ROUND, 10 * _ROUND, system_calls=50)
+
+
 class Posting(NamedTuple):
     """What the loaders, or the processes of ranks and background cells, add to the status board."""
 
@@ -165,9 +170,8 @@ class Publisher:
         last_round, written = 0.0, 0.0
         while self._thread is threading.current_thread():
             active = self._rung or rows.running or self._is_loading()
-            next_round = last_round + stretched(_ROUND, 10 * _ROUND)
-            due = written + (_QUICKEST if self._rung else stretched(_QUICKEST, 10 * _QUICKEST))
-            due = max(due, 0 if active else next_round)
+            due = written + (_QUICKEST if self._rung else stretched(_QUICKEST, 10 * _QUICKEST, system_calls=8))
+            due = max(due, 0 if active else last_round + _round())
             for request in pause(mailbox.collect, max(0, due - time.perf_counter())).split():
                 try:
                     self._serve(request, board, page)
@@ -180,7 +184,7 @@ class Publisher:
                 status.stop_if_requested()
             except Exception as error:
                 tell_of_fault("the stopping of a stream", error)
-            if written >= next_round:
+            if written >= last_round + _round():
                 last_round = written
                 self._guarded(functools.partial(self._look_around, page))
             self._guarded(functools.partial(self._publish, board))
