@@ -34,7 +34,7 @@ def changed_by_kernel(plan: Plan, facts: Facts) -> set[str]:
     code, receivers = _code_of_kernel(plan, facts), _receivers_of_output()
     of_output = callees(receivers, _OF_OUTPUT)
     changed = [*changed_objects(code), *changed_objects(of_output), *receivers]
-    changed += [part for each in receivers for part in attributes_of(each).values() if is_data(part)]
+    changed += _held_by(receivers)
     if not (changed or code.functions):
         return set()
     early, late = plan.around_first_step()
@@ -51,9 +51,8 @@ def changed_by_kernel(plan: Plan, facts: Facts) -> set[str]:
 def files_held_open(plan: Plan, facts: Facts) -> list[str]:
     """Return a pattern for the path of each file that the kernel's side holds open, and may write to."""
     receivers = _receivers_of_output()
-    streams = [part for each in receivers for part in attributes_of(each).values()]
     paths = [each.baseFilename for each in receivers if isinstance(each, logging.FileHandler)]
-    for each in [*receivers, *streams, *_objects_of_kernel(plan, facts, _code_of_kernel(plan, facts))]:
+    for each in [*receivers, *_held_by(receivers), *_objects_of_kernel(plan, facts, _code_of_kernel(plan, facts))]:
         if isinstance(each, io.IOBase):
             with suppress(AttributeError, TypeError, ValueError):  # it is closed, or has no path
                 paths += [os.fsdecode(each.name)] if each.writable() else []  # type: ignore[attr-defined]
@@ -77,6 +76,11 @@ def _receivers_of_output() -> list[Any]:
     handlers = [handler for each in loggers for handler in getattr(each, "handlers", ())]
     streams = [it for it in (sys.stdout, sys.stderr) if is_users(type(it)) or type(it).__module__ == "_io"]
     return [*(each for each in handlers if type(each) is not logging.NullHandler), *streams]
+
+
+def _held_by(receivers: list[Any]) -> list[Any]:
+    """Return the objects that these handlers or streams hold, such as a buffer or a file."""
+    return [part for each in receivers for part in attributes_of(each).values() if is_data(part)]
 
 
 def _as_syntax(names: Iterable[str]) -> list[ast.AST]:
