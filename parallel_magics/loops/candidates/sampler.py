@@ -43,7 +43,8 @@ class _Clock:
 
     def __init__(self) -> None:
         self._samplers: list[Sampler] = []
-        self._is_awake, self._is_closed = threading.Event(), False  # clear while the thread is in a long sleep
+        self._is_awake = threading.Event()  # it is cleared while the thread is in a long sleep
+        self._is_closed = False
         threading.Thread(target=self._run, name="parallel-magics sampler", daemon=True).start()
 
     def add(self, sampler: "Sampler") -> None:
@@ -66,7 +67,7 @@ class _Clock:
         while not self._is_closed:
             samplers = list(self._samplers)
             longest = _LONGEST_AT_FIRST_ITEM if any(each.is_at_first_item for each in samplers) else _LONGEST
-            seconds = None if idle > _IDLE_TICKS else stretched(_INTERVAL, longest)
+            seconds = None if idle > _IDLE_TICKS and not samplers else stretched(_INTERVAL, longest)
             if seconds == _INTERVAL:
                 pause(time.sleep, _INTERVAL)
             elif self._sleep_until_next_cell(samplers, seconds):
