@@ -34,15 +34,21 @@ def test_to_skip_words_is_the_same_as_to_draw_them(name, words):
     assert [skipped.random() for _ in range(700)] == [drawn.random() for _ in range(700)]
 
 
+def learn_and_skip(item, variables, count):
+    """Run one item that draws from `dice`, skip the draws of `count` more, and return the pattern."""
+    generator = rng.adapt(variables["dice"])
+    start, recording = generator.save(), Recording(generator, variables)
+    exec(item, variables)
+    recording.stop()
+    (pattern := recording.pattern(start, generator.save(), 1)).skip(generator, count)
+    return pattern
+
+
 @pytest.mark.parametrize("item", ["dice.random()", "dice.normal(size=3), dice.integers(5)", "dice.shuffle([1, 2, 3])"])
 def test_what_one_item_has_drawn_tells_where_the_tenth_begins(item, monkeypatch):
     monkeypatch.delitem(sys.modules, "numba", raising=False)  # with it, no call is recorded
     variables, plain = {"dice": (source := np.random.default_rng(2))}, {"dice": np.random.default_rng(2)}
-    generator = rng.adapt(source)
-    start, recording = generator.save(), Recording(generator, variables)
-    exec(item, variables)
-    recording.stop()
-    recording.pattern(start, generator.save(), 1).skip(generator, 9)
+    learn_and_skip(item, variables, 9)
     exec(f"for _ in range(10): {item}", plain)
     assert variables["dice"] is source and source.random() == plain["dice"].random()
 
@@ -64,11 +70,7 @@ def test_what_one_item_has_drawn_tells_where_the_tenth_begins(item, monkeypatch)
 def test_an_items_calls_are_merged_and_still_skip_the_same_draws(make, item, calls, is_one_series, monkeypatch):
     monkeypatch.delitem(sys.modules, "numba", raising=False)
     variables, plain = {"dice": (source := make(2)), "np": np}, {"dice": make(2), "np": np}
-    generator = rng.adapt(source)
-    start, recording = generator.save(), Recording(generator, variables)
-    exec(item, variables)
-    recording.stop()
-    (pattern := recording.pattern(start, generator.save(), 1)).skip(generator, 7999)
+    pattern = learn_and_skip(item, variables, 7999)
     exec(f"for _ in range(8000): {item}", plain)
     assert (len(pickle.loads(pattern.calls)), pattern.is_one_series) == (calls, is_one_series)
     assert source.normal() == plain["dice"].normal()
@@ -88,11 +90,7 @@ def test_an_items_calls_are_merged_and_still_skip_the_same_draws(make, item, cal
 def test_whole_numbers_are_skipped_without_their_calls(item, bounds, monkeypatch):
     monkeypatch.delitem(sys.modules, "numba", raising=False)
     variables, plain = {"dice": (source := random.Random(2))}, {"dice": random.Random(2)}
-    generator = rng.adapt(source)
-    start, recording = generator.save(), Recording(generator, variables)
-    exec(item, variables)
-    recording.stop()
-    (pattern := recording.pattern(start, generator.save(), 1)).skip(generator, 999)
+    pattern = learn_and_skip(item, variables, 999)
     exec(f"for _ in range(1000): {item}", plain)
     assert len(pattern.bounds) == bounds and source.getstate() == plain["dice"].getstate()
 
