@@ -77,7 +77,8 @@ class PoolRun(Run):
         self._killed_for_memory: int | None = None  # the latest item that was killed for lack of memory
         self._seconds = self._cpu_seconds = 0.0  # of the items that have finished
         if choice.engine.is_local and not choice.engine.workers and self.feed.total and not self.options.keep:
-            choice.engine.start_for(choice.workers, self.shared.libraries)  # the first search for patches takes as long
+            # The first search for patches takes about as long as the workers take to start, so let the two overlap.
+            choice.engine.start_for(choice.workers, self.shared.libraries)
         self.shared.add_patches(search=workload.may_be_patched)
         self._claim: randomness.Claim | None = None
         try:

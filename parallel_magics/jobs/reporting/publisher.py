@@ -33,7 +33,7 @@ _DEAD_SECONDS = 60  # how long a dead worker keeps its row
 _THREAD = "the thread that keeps the sidebar up to date"
 
 
-def _round() -> float:
+def _observer_interval() -> float:
     """Return the seconds between two runs of the kernel's own `Observer`, which reads many files."""
     return stretched(_ROUND, 10 * _ROUND, system_calls=50)
 
@@ -128,7 +128,7 @@ class Publisher:
                     self._add_cell(pages.board, file, name, info.raw_cell)
 
     def publish_cell(self, file: str, source: str) -> None:
-        """Publish the source of a magic's cell before it runs. The thread would have to get the GIL several times."""
+        """Publish the source of a magic's cell before it runs, so that the thread need not interrupt it."""
         if pages.board and (name := cell_name(file)):
             with suppress(OSError):
                 self._add_cell(pages.board, file, name, source)
@@ -171,7 +171,7 @@ class Publisher:
         while self._thread is threading.current_thread():
             active = self._rung or rows.running or self._is_loading()
             due = written + (_QUICKEST if self._rung else stretched(_QUICKEST, 10 * _QUICKEST, system_calls=8))
-            due = max(due, 0 if active else last_round + _round())
+            due = max(due, 0 if active else last_round + _observer_interval())
             for request in pause(mailbox.collect, max(0, due - time.perf_counter())).split():
                 try:
                     self._serve(request, board, page)
@@ -184,7 +184,7 @@ class Publisher:
                 status.stop_if_requested()
             except Exception as error:
                 tell_of_fault("the stopping of a stream", error)
-            if written >= last_round + _round():
+            if written >= last_round + _observer_interval():
                 last_round = written
                 self._guarded(functools.partial(self._look_around, page))
             self._guarded(functools.partial(self._publish, board))

@@ -210,7 +210,7 @@ class Facts:
             return ValueSurvey(duckdb_.WHY)
         if isinstance(value, loaded("tqdm.std", "tqdm") + loaded("ipywidgets", "Widget")):
             return ValueSurvey("it is shown in the notebook")
-        if _is_drawn_in_kernel(value):  # a whole figure takes a tenth of a second to pickle
+        if _is_figure_or_axes(value):  # a whole figure takes a tenth of a second to pickle
             return ValueSurvey(_OF_A_FIGURE, objects=[value])
         if hasattr(type(value), "commit") and hasattr(type(value), "cursor"):
             return ValueSurvey("it is a database connection")
@@ -249,8 +249,8 @@ class Facts:
         return survey
 
 
-def _is_drawn_in_kernel(value: Any) -> bool:
-    """Return whether the value is a matplotlib figure, or an array of axes, or one of them."""
+def _is_figure_or_axes(value: Any) -> bool:
+    """Return whether the value is a matplotlib figure or axes, or an array of those."""
     is_array = isinstance(value, loaded("numpy", "ndarray")) and value.dtype.hasobject and value.size > 0
     kinds = loaded("matplotlib.figure", "Figure") + loaded("matplotlib.axes", "Axes")
     return isinstance(value.flat[0] if is_array else value, kinds)

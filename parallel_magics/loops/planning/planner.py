@@ -233,7 +233,7 @@ class Planner:
         plan.makes_calls |= bool(awaits.first_in(in_worker))
         plan.makes_calls |= not all(calls.is_data(facts.value(n)) for n in usage(*in_worker).reads)
         plan.hides_changes = splitter.risky or not all(map(effects.is_known_call, made))
-        plan.hides_changes = plan.hides_changes or _runs_users_hook(facts.called_by([step.kernel for step in steps]))
+        plan.hides_changes = plan.hides_changes or _changes_something(facts.called_by([step.kernel for step in steps]))
         plan.quiet = not plan.hides_changes and not any(Effect.SHOWS in effects.of(call) for call in made)
         _mark_settled(plan.body, effects, changes_later=False)
         plan.careful = not all(step.settled for step in steps) or bool(self._private)
@@ -295,7 +295,7 @@ class Planner:
         return {name for node in assignments if wanted in self._effects.of(node.value) for name in usage(node).binds}
 
 
-def _runs_users_hook(code: Callees) -> bool:
+def _changes_something(code: Callees) -> bool:
     """Return whether the code may change something in a function that no call shows, such as a property's setter."""
     return bool(code.functions) and (changes_unknown_object(code) or any(True for _ in changed_objects(code)))
 

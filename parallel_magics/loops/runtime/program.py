@@ -34,7 +34,7 @@ class Program:
         self.plan, self._filename, self._own = plan, filename, sorted(own)
         self.layout = LoopLayout(plan) if is_kept else None
         self.read_after_steps = usage(*plan.around_first_step()[1]).reads
-        self.files_held_open: list[str] = []  # patterns for the paths of those to which the kernel's side may write
+        self.files_held_open: list[str] = []  # the path patterns that `stale.files_held_open` has found
         self.is_repeat = False  # an earlier job has run this program
         self.may_draw, self.kernel_may_draw = may_draw(plan.workers_side(), facts), draws_in_calls(plan.steps, facts)
         helpers = facts.called_by([step.kernel for step in plan.steps if step.cost])

@@ -42,7 +42,9 @@ def changed_by_kernel(plan: Plan, facts: Facts) -> set[str]:
     found = read & (_changed_by_name(code, facts) | _changed_by_name(of_output, facts))
     found |= _holders(changed, read, facts)
     if code.functions and (doubted := _used_by(late, plan, facts)):
-        if not changes_unknown_object(code):  # a change may still be hidden, so order what costs no sharing
+        # The code may change more than it shows. So also order the variables that are read only after the first
+        # ordered statement, provided that a call before that statement is left for the workers.
+        if not changes_unknown_object(code):
             doubted = doubted - _used_by(early, plan, facts) if calls_in(*early) else set()
         found |= _holders(filter(is_data, _objects_of_kernel(plan, facts, code)), doubted, facts) if doubted else set()
     return found
