@@ -50,6 +50,7 @@ def test_a_loop_keeps_iterations_that_finished_out_of_turn(kernel):
 out, cache = [], {}
 for i in range(20):
     if i in cache: continue
+    i == 2 and time.sleep(0.3)  # the result of a quicker item may wait for the check after the next one
     i == 3 and hold(19)
     note(i)
     square = [i * i]
