@@ -216,7 +216,7 @@ def outcome(run, lasting_folder=None):
         warnings.catch_warnings(action="error"),
     ):
         warnings.simplefilter("ignore", pm.SerialLoopWarning)  # it goes by the clock
-        warnings.filterwarnings("ignore", ".* (are|were|was) not kept", pm.ParallelWarning)
+        warnings.filterwarnings("ignore", ".* (are|is|were|was) not kept", pm.ParallelWarning)
         if lasting_folder:  # its name is then the same value each time
             shutil.rmtree(folder := lasting_folder), os.mkdir(folder)
         namespace["folder"] = folder
@@ -370,7 +370,18 @@ def test_generated_loop_that_is_kept_equals_plain_exec(body, chunk, ordered, at,
                 got = outcome(lambda variables: in_parallel(source, variables, chunk, keep=store, io=io_), folder)  # noqa: B023
             if is_cut_short := io_ and expected.error:
                 time.sleep(0.1)  # the threads that are in flight go on, and must not write to the next folder
+            if expected.error:  # later items are kept, and so the files that they have made stay
+                files = got.variables["files"]
+                got.variables["files"] = {name: files[name] for name in files if name in expected.variables["files"]}
             assert got.error == expected.error if is_cut_short else got == expected, source
+
+
+def test_items_that_were_kept_in_threads_run_again_if_a_helper_has_appended():
+    source = f"{HEADER}\n    for j in range(x % 3): b = a\n    for j in range(x % 3): add(slow(x))"
+    with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as folder:
+        expected = outcome(functools.partial(exec, source), folder)
+        for io_ in 3, None, 3:
+            assert outcome(functools.partial(in_parallel, source, chunk=None, keep=store, io=io_), folder) == expected
 
 
 def test_kept_items_that_append_to_one_file_all_run_again_when_it_has_been_deleted():

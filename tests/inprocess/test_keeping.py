@@ -510,3 +510,31 @@ def test_a_temporary_with_credentials_is_not_kept(notebook):
         loop(notebook, cell).stdout == (again := loop(notebook, cell)).stdout and "`request` is unbound" in again.stderr
     )
     assert not any(word in stored() for word in (b"Basic", b"123456", b"written0"))
+
+
+SIDE_EFFECTS = {
+    "list": ("log = []", "log.append(n)", "log"),
+    "counter": ("calls = 0", "global calls; calls += 1", "calls"),
+    "assigned": ("", "global seen; seen = True", "seen"),
+    "array": ("import numpy as np; grid = np.zeros(4)", "grid[n] = n + 1", "grid.tolist()"),
+    "attribute": ("class Meter: n = 0\nmeter = Meter()", "meter.n += 1", "meter.n"),
+    "hidden": ("log = []", "getattr(log, 'app' + 'end')(0)", "log"),
+}
+
+
+@pytest.mark.parametrize("options", ["workers=2", "io=2", "serial=True"])
+@pytest.mark.parametrize("kind", SIDE_EFFECTS)
+def test_items_that_change_what_they_share_are_skipped_only_with_reuse(notebook, kind, options):
+    setup, change, value = SIDE_EFFECTS[kind]
+    define = f"{setup}\ndef f(n):\n    {change}\n    return work(n)"
+    restart(notebook, define, "list(map(f, range(4)))")
+    check = f"assert pm.map(f, range(4), keep='k', {options}) == [0, 1, 4, 9]\nassert {value} == "
+    check += notebook.run(value).value
+    for _ in range(2):
+        restart(notebook, define)
+        told = notebook.run(check)
+    assert "only `--reuse` does without" in told.stderr
+    restart(notebook, define)
+    ran()
+    notebook.run(f"assert pm.map(f, range(4), keep='k', reuse=True, {options}) == [0, 1, 4, 9]")
+    assert ran() == []

@@ -91,12 +91,14 @@ class ThreadRun(Run):
         """Make each call save its own result to the store, so that one that ends after an interrupt is saved too."""
         super().keep_in(keeping)
         self._files.of_store = keeping.shared_paths
-        records = self._work.records
+        records, turns = self._work.records, self._turns
 
         def put(call: Attempt, result: Any) -> None:
             """Save a call's result in the store. Its own thread or task calls this, even after the run has stopped."""
             values, halts = (call.values, bool(result)) if records else ([result], False)
             events = [each for each in call.events or () if each.kind != LATER]
+            if turns.has_additions:  # the store cannot see them before their turn, and the kernel may die first
+                keeping.note_side_effect("data that they share")
             keeping.put(call.packet, call.index, FinishedItem(values=values, events=events, halts=halts))
 
         self._work.on_return = put

@@ -181,6 +181,7 @@ class SharedUses:
         call = calls.current.get()
         is_deferred = call and (owner is None or id(owner) in self._owners)
         value = _snapshot(value) if is_deferred else value
+        self._turns.has_additions |= bool(is_deferred)
 
         def add() -> None:
             if owner is None:
@@ -194,7 +195,7 @@ class SharedUses:
         """Defer a change to a container. `chain` holds successive method calls, each as a name and its arguments."""
         if not (call := calls.current.get()) or id(container) not in self._containers:
             return _edit(container, chain)
-        (name, key, *rest), last = chain[0], chain[-1]
+        (name, key, *rest), last, self._turns.has_additions = chain[0], chain[-1], True
         if last[0].startswith(("extend", "update")):  # copy the argument, which the call may change later
             takes_pairs = len(chain) == 1 and isinstance(container, dict) and not isinstance(container, Counter)
             kind = dict if takes_pairs or isinstance(last[1], Mapping) else list

@@ -40,6 +40,7 @@ class Turns:
         self.running: dict[int, Attempt] = {}  # the run's own dict of running calls
         self.late_events: deque[OutputEvent] = deque()  # from `put_off_for`, for the run to add to the output
         self.grown_out_of_turn: tuple[int, int] | None = None  # two items that added rows to a dataframe too early
+        self.has_additions = False  # a call has added to shared data, although that may still be deferred
         self._is_over = False
 
     def advance(self, position: int) -> None:

@@ -22,6 +22,7 @@ from parallel_magics.jobs.store.bodies import Bodies
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.keys import ItemKey, Keys
 from parallel_magics.jobs.store.secrets import has_credentials
+from parallel_magics.jobs.store.side_effects import SideEffects
 from parallel_magics.jobs.store.version_records import VersionRecords
 from parallel_magics.jobs.store.versions import Version, registered
 from parallel_magics.options import Options
@@ -37,6 +38,7 @@ from parallel_magics.worker.messages import TRACES, OutputEvent, Trace
 
 _INTERVAL = 0.25
 _WARNING = digest(b"warning")  # the key of a warning that was given when a version's items ran
+_SIDE_EFFECT = digest(b"side effect")  # the key of the name of something shared that a version's items have changed
 _SHARED_PATHS = digest(b"shared paths")  # the key of the paths that several of a version's items have used
 
 
@@ -147,7 +149,7 @@ def _seeded() -> list[str]:
 class Keeping:
     """Looks up one run's items in a store, and writes the results of those that had to run.
 
-    Only `put` may be called from a thread other than the job's, or after the run has ended.
+    Only `put` and `note_side_effect` may be called from a thread other than the job's, or after the run has ended.
     """
 
     def __init__(self, options: Options, ledger: Ledger, work: KeptWork, copies_items: bool) -> None:
@@ -156,7 +158,7 @@ class Keeping:
         If the run works on the original items, and so `copies_items` is False, its changes to them are stored too.
         """
         assert options.keep is not None
-        self._folder, self.ledger, self.work = options.keep, ledger, work
+        self._folder, self._reuses, self.ledger, self.work = options.keep, options.reuse, ledger, work
         work.keeping = weakref.proxy(self)  # a cycle would keep the job's data until a collection
         segments, version = folder.claim(options.keep), work.version
         patches = library_patches(work.namespace, search=not copies_items)
@@ -182,6 +184,9 @@ class Keeping:
         ours = [shelf.reader.paths for shelf in shelves]
         others = [each for each in shelves[0].others(options.reuse) if each.paths not in ours]
         self._readers = [shelf.reader for shelf in shelves if shelf.reader.places]
+        changed = next(filter(None, (reader.read(_SIDE_EFFECT) for reader in self._readers)), None)
+        if changed and not options.reuse:
+            self._readers = []
         self._of_format_2 = [shelf.reader for shelf in shelves[:of_format_2]]
         # For each reader of another version that `reuse` allows, the names of the parts that differ.
         self._changes: dict[records.RecordReader, list[str]] = {}
@@ -202,6 +207,11 @@ class Keeping:
         self._unapplied = deque[tuple[int, records.Writer, bytes]]()  # the index, writer and key of recent records
         self._used: set[records.RecordReader] = set()
         self._tally = words.StoreTally(work.describe, others[0].changed if others else [])
+        if changed and not options.reuse:
+            self._tally.unusable = f"they change {bytes(changed).decode()}, which only `--reuse` does without"
+        # Workers are checked for such changes by the run, which then leaves the items to the kernel.
+        self._side_effects = None if copies_items else SideEffects(version)
+        self._changed = ""  # what the items have changed, until `attend` has warned of it
         # `_is_void` is set by `take_back`, after which no item is stored.
         self._closed, self._is_void = threading.Event(), False
         self._thread: threading.Thread | None = None
@@ -398,6 +408,18 @@ class Keeping:
             if shelf.writer.paths or shelf is self._shelves[0]:
                 shelf.writer.add(_WARNING, str(warning).encode(errors="replace"))
 
+    def note_side_effect(self, changed: str) -> None:
+        """Record that items change something shared, so that a later job does not skip them."""
+        if self._side_effects and not self._is_void:
+            self._side_effects, self._changed = None, changed
+            self._shelves[0].writer.add(_SIDE_EFFECT, changed.encode(errors="replace"))
+
+    def _look_for_side_effects(self, force: bool) -> None:
+        """Check whether the items that have run in this process have changed what they share."""
+        side_effects = self._side_effects if self._tally.missing else None
+        if side_effects and (part := side_effects.changed_part(force)) is not None:
+            self.note_side_effect(self.work.describe(part))
+
     def note_shared_paths(self, paths: Collection[str]) -> None:
         """Record paths that several items use in turn, so that a later job checks at its start that they exist."""
         self.shared_paths.add(map(facts.movable, paths))
@@ -432,7 +454,12 @@ class Keeping:
             shelf.writer.flush(sync)
 
     def attend(self) -> None:
-        """Warn once if the store can no longer be written to."""
+        """Warn once if the items change what they share, and once if the store can no longer be written to."""
+        self._look_for_side_effects(force=False)
+        if changed := self._changed:
+            self._changed = ""
+            if not self._reuses:
+                warn(ParallelWarning(words.side_effect(changed)))
         if not self._has_told_of_disk and (error := self._shelves[0].writer.error or self._shelves[1].writer.error):
             self._has_told_of_disk = True
             warn(ParallelWarning(words.cannot_write(self._folder, error)))
@@ -441,6 +468,7 @@ class Keeping:
         """Write the waiting records, warn of items that could not be stored, and yield any message about damage."""
         for place, state in () if self._is_void else self._last_writers.final_states().items():
             self._shelves[0].writer.add(place, json.dumps(state).encode())
+        self._look_for_side_effects(force=True)
         self._flush()
         self.attend()
         readers = {*self._readers, *(shelf.reader for shelf in self._shelves)}
@@ -452,6 +480,7 @@ class Keeping:
 
     def close(self) -> None:
         """Write the waiting records, end the writing thread, and close the readers. `put` still works afterwards."""
+        self._look_for_side_effects(force=True)
         self._closed.set()
         self.on_kept, self.on_tick = lambda index, item: None, do_nothing
         self._flush()

@@ -98,7 +98,8 @@ class Version:
         self.values: dict[str, Any] = {}
         self.parts: dict[str, bytes] = {}
         self.details: dict[str, bytes] = {}  # by part, the digest of what its main digest omits; see `details.py`
-        self.seen, self.sentinels = self._digester.seen, self._digester.sentinels
+        self.seen, self.sentinels, self.opaque = self._digester.seen, self._digester.sentinels, self._digester.opaque
+        self.assigned: list[tuple[dict[str, Any], str]] = []  # the globals that its functions assign, with their homes
         self._waiting: dict[str, Any] = {ROOT: root}
         self._modules: dict[str, dict[str, Any]] = {}
         self.words: set[str] = set()  # the identifiers that the code mentions
@@ -186,6 +187,7 @@ class Version:
             names = names_in(code)
             hooks = {name for name in names.read if name.startswith("_pm_")}
             home = definition.__globals__
+            self.assigned += [(home, n) for n in names.written if home is not self._namespace or n not in self._local]
             self._add_globals(self._read_code(code, home, names._replace(read=names.read - hooks)), home)
         elif isinstance(definition, ModuleType) and _is_own(definition):
             self._modules[definition.__name__] = vars(definition)

@@ -19,6 +19,14 @@ def damaged(folder: str, files: int) -> str:
     return f"{count} in {folder!r} {'is' if files == 1 else 'are'} damaged. The items that were lost have run again."
 
 
+def side_effect(changed: str) -> str:
+    """Return the warning that the items being stored change something that they share."""
+    return (
+        f"The items change {changed}, and such a change is not kept. So they will run again next time.\n"
+        "To skip them, return the values instead, or pass `--reuse` (`reuse=True`) and do without those changes."
+    )
+
+
 def _were(count: int) -> str:
     """Return a count with its verb, such as "1 was" or "2 were"."""
     return f"{count:,} {'was' if count == 1 else 'were'}"
