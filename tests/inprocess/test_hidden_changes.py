@@ -274,6 +274,12 @@ CHANGED_WITHOUT_A_CALL = {
         "step(value)",
         "[*a]",
     ),
+    "an object that agents share": (
+        "class Agent:\n    def pay(s, v): s.paid = v; s.bank.total += v\n"
+        "a = types.SimpleNamespace(total=0); agents = [Agent()]; agents[0].bank = a",
+        "for agent in agents: agent.pay(value)",
+        "abs(a.total)",
+    ),
     "a proxy": ("held = {}; a = types.MappingProxyType(held)", "held[n] = value", "len(a)"),
     "a list of hooks": (
         "a = []; add = a.append; hooks = [lambda v: v > 2 and add(v)]\ndef last(): return a[-1:]",

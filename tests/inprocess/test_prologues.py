@@ -1,10 +1,12 @@
 """What goes ahead of a loop's slow part, and what else the kernel need not hold."""
 
+import functools
 import textwrap
 
 import pytest
 
 from tests.inprocess.test_candidate_loops import SLOW
+from tests.inprocess.test_generated_loops import HEADER, in_parallel, outcome
 
 
 @pytest.fixture
@@ -254,3 +256,39 @@ def test_such_a_change_that_no_syntax_shows_ends_as_in_python_and_a_mere_read_is
 def test_a_break_with_no_condition_ends_the_loop(notebook, body):
     notebook.parallel(f"got = []\nfor n in range(9):\n    {body}\nelse:\n    got = None", "--allow-break")
     notebook.run(f"assert n == 0 and len(got) == {int(body != 'break')}")
+
+
+CHANGES_ITEM = {
+    "a method": "a = box.bump(1)",
+    "a function": "a = moved(box)",
+    "a function that finds the item itself": "a = move_current()",
+    "a change that the code hides": "a = hidden(box)",
+    "the same statement": "a = box.bump(1) + dice.randint(0, box.n)",
+}
+MOVES = """
+dice = random.Random(1)
+def moved(it): it.n += 1; return it.n
+def move_current(): return moved(box)
+def hidden(it): return getattr(it, "bu" + "mp")(1)
+"""
+
+
+@pytest.mark.parametrize("use", ["if box.n == 5: break", "out.append(slow(dice.randint(0, box.n)))"])
+@pytest.mark.parametrize("change", CHANGES_ITEM.values(), ids=CHANGES_ITEM)
+def test_an_item_is_not_read_ahead_of_a_call_that_changes_it(change, use):
+    source = f"{MOVES}{HEADER}\n    {change}\n    rows.append(a)\n    {use}"
+    assert outcome(functools.partial(in_parallel, source, chunk=None)) == outcome(functools.partial(exec, source))
+
+
+@pytest.mark.parametrize("fit", ["pipe.fit(X[n:], y[n:])", "pipe.set_params(ridge__alpha=n).fit(X, y)"])
+def test_a_pipelines_step_has_the_latest_fit_under_its_own_name(notebook, fit):
+    pytest.importorskip("sklearn")
+    notebook.run(f"""
+        import numpy as np
+        from sklearn import linear_model, pipeline, preprocessing
+        X, y, step = np.arange(20.0)[:, None] ** 2, np.arange(20.0), linear_model.Ridge()
+        pipe = pipeline.make_pipeline(preprocessing.StandardScaler(), step)
+        expected = [({fit}, step.coef_[0])[1] for n in range(6)]
+    """)
+    notebook.parallel(f"got = []\nfor n in range(6):\n    {fit}\n    got.append(abs(step.coef_).sum())")
+    notebook.run("assert got == expected")

@@ -308,10 +308,12 @@ def is_data(obj: Any) -> bool:
 
 
 def changed_with(obj: Any) -> list[Any]:
-    """Return `obj` and the objects that change with it, which are the parameters of a torch optimizer.
+    """Return `obj` and the objects that change with it: a torch optimizer's parameters, or a pipeline's steps.
 
     The planner can then count `optimizer.step()` as a change to the model.
     """
+    if estimators.is_estimator(obj):
+        return list(estimators.parts_of(obj).values())
     groups = obj.param_groups if isinstance(obj, loaded("torch.optim", "Optimizer")) else ()
     return [obj, *(parameter for group in groups for parameter in group["params"])]
 

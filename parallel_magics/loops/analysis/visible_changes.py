@@ -18,7 +18,7 @@ from parallel_magics.transfer.tracking.changes import Watch
 
 def changed_objects(code: Callees) -> Iterator[Any]:
     """Yield the objects that the code visibly changes, and the cells that it assigns with `nonlocal`."""
-    for function in _called_on_existing(code):
+    for function in called_on_existing(code):
         used, cells = names_in(code_of(function)), _cells(function)
         yield from (cell for name, cell in cells.items() if name in used.written_cells)
         values = {name: [value] for name, value in _outer_values(function).items()}
@@ -26,7 +26,7 @@ def changed_objects(code: Callees) -> Iterator[Any]:
             values[own] = [it for it in code.objects if is_users(type(it)) and hasattr(type(it), function.__name__)]
             yield from values[own] if used.stored_attributes else ()
         yield from _changed_among(values, used)
-        if not own:
+        if used.stored_attributes:
             yield from (it for it in code.objects if is_data(it) and used.stored_attributes & attributes_of(it).keys())
     for each in code.objects:  # such as `log` after `log = rows.append`
         if type(each) is BuiltinMethodType and Effect.CHANGES_RECEIVER in calls.of_function(each, each.__name__):
@@ -35,7 +35,7 @@ def changed_objects(code: Callees) -> Iterator[Any]:
 
 def changes_unknown_object(code: Callees) -> bool:
     """Return whether the code changes an argument or another object that its own lines do not identify."""
-    for function in _called_on_existing(code):
+    for function in called_on_existing(code):
         used, parameters = names_in(code_of(function)), {*inspect.getargs(code_of(function)).args}
         unknown = (parameters - {_self_of(function)}) | used.aliases
         if unknown & (calls.changed_variables(used) | {name for name, _ in used.changed_through}):
@@ -48,7 +48,8 @@ def is_data(value: object) -> bool:
     return type(value) not in ATOMS and not isinstance(value, ModuleType | type) and not inspect.isroutine(value)
 
 
-def _called_on_existing(code: Callees) -> list[FunctionType]:
+def called_on_existing(code: Callees) -> list[FunctionType]:
+    """Return the functions other than constructors, which change only a new object."""
     return [each for each in code.functions if each.__name__ not in ("__init__", "__post_init__")]
 
 

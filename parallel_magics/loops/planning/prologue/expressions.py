@@ -9,11 +9,15 @@ from parallel_magics.loops.analysis import early, estimators
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.draws import place_of
+from parallel_magics.loops.analysis.facts import is_immutable
 from parallel_magics.loops.analysis.slots import GIVEN
 from parallel_magics.loops.analysis.usage import COMPREHENSIONS, callee, calls_in, placed, target_names, usage, walk
+from parallel_magics.loops.analysis.visible_changes import called_on_existing, changes_unknown_object
 from parallel_magics.loops.planning.prologue.plan import PrologueChoices, ProloguePlan
 from parallel_magics.loops.planning.templates import expression, fill
 from parallel_magics.transfer.kinds import is_value_type
+from parallel_magics.transfer.names import names_in
+from parallel_magics.transfer.origin import code_of
 
 
 @dataclass
@@ -55,9 +59,28 @@ class Hoister:
                 case ast.Expr(ast.Call() as call) if not (self._is_draw(call) or self._is_harmless(call)):
                     parts = [*call.args[:1], getattr(call.func, "value", None)]
                     found |= {part.id for part in parts if isinstance(part, ast.Name)}
+                case ast.Call() if self._effects.is_users_call(node) and self._changes_what_it_gets(node):
+                    found |= self._given_to(node)
         totals = {getattr(node.target, "id", "") for node in walk(statement) if isinstance(node, ast.AugAssign)}
         constant = {name for name, value in self._given.facts.first.items() if is_value_type(type(value))}
         return {name for name in found - (constant - totals) if self._effects.is_bound(name)}
+
+    def _changes_what_it_gets(self, call: ast.Call) -> bool:
+        """Return whether a call of the user's code visibly changes an argument, or the object that it is made on."""
+        code = self._given.facts.called_by([call.func])
+        return changes_unknown_object(code) or any(
+            names_in(code_of(each)).changes_own for each in called_on_existing(code)
+        )
+
+    def _given_to(self, call: ast.Call) -> set[str]:
+        """Return the variables whose objects a call can reach, except those that are known never to change."""
+        first, names = self._given.facts.first, self._uses.reach(usage(call).reads)
+        return {name for name in names if name not in first or not is_immutable(first[name])}
+
+    def _targets_given_away(self, node: ast.AST) -> set[str]:
+        """Return the loop's targets whose objects the user's functions in this code could change, even unseen."""
+        given = (self._given_to(call) for call in calls_in(node) if self._effects.is_users_call(call))
+        return self._targets & set().union(*given)
 
     def _is_harmless(self, call: ast.Call) -> bool:
         """Return whether a call whose result is dropped has no hidden effect on its receiver or first argument.

@@ -300,7 +300,7 @@ for {element} in SOURCE:
             id(prologue.draws[place_of(call)]) for call in calls_in(node) if self._is_draw(call)
         }
         given = self._give(used & flow.stale, node, flow)
-        flow.known -= changes
+        flow.known -= changes | self._targets_given_away(node)
         flow.blocked = flow.blocked or any(jumps([node]))
         return [*given[0], *first], [*given[1], node]
 
