@@ -40,10 +40,15 @@ def compare(body, start="", **options):
         "groups[i] += [slow(i), picky(i)]",
         "cells[i * 3] += picky(i)",
         "out.append((b := len(out)) + picky(i))",
+        "out.extend(picky(i + k) for k in range(2))",
+        "out += map(picky, [i, i + 1])",
+        "table.update((k, picky(i + k)) for k in range(2))",
+        "out.extend(pair(i))",
+        "try: out.extend(picky(i + k) for k in range(2))\nexcept ValueError: a = picky(i)",
     ],
 )
 def test_a_statement_runs_up_to_the_part_that_raises_in_a_worker(body, options):
-    compare(body, **options)
+    compare(body, "def pair(v): yield v; yield picky(v + 1)", **options)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from parallel_magics.loops.planning.templates import expression, fill
 # The parameters of the generated functions, each of which gets the prefix `_pm_`.
 WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
-    "drain, unwrap, Exception, Raised, UNSET, GONE, IN_KERNEL, lookup, settle, writes, enumerate, len"
+    "drain, unwrap, Exception, raised, UNSET, GONE, IN_KERNEL, lookup, settle, writes, enumerate, len"
 )
 KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
 ITEMS = "_pm_plain_items"  # the variable that holds the items of a loop that runs as plain Python
@@ -93,14 +93,14 @@ def _recording(step: Step, number: int, plan: Plan) -> list[ast.stmt]:
     for position, (name, part) in enumerate(zip(subexpressions, step.subexpressions, strict=True)):
         template = f"{name} = HOLE"
         if position in step.preceded:  # `step_cut_short` reads this; a `try` costs nothing until it catches
-            failed = f"_pm_failed = _pm_error, {number}, {position}, {len(subexpressions)}, ({exported})"
+            failed = f"_pm_failed = _pm_raised(_pm_error), {number}, {position}, {len(subexpressions)}, ({exported})"
             template = f"try: {template}\nexcept _pm_Exception as _pm_error: {failed}; raise"
         work += fill(template, part, HOLE=part)
     for key in step.hashed or ():
         work += fill("{KEY}", step, KEY=key)
     if step.prelude is not None:  # the exception takes the place of whatever was not reached
         subexpressions.append("_pm_prelude")
-        unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_Raised(_pm_error)" for name in subexpressions)
+        unreached = "".join(f"\n  if {name} is _pm_UNSET: {name} = _pm_raised(_pm_error)" for name in subexpressions)
         template = f"""
 {" = ".join(subexpressions)} = _pm_UNSET
 try:

@@ -369,7 +369,7 @@ class Splitter:
         cutter = self._cutter(flow)
         kernel = cutter.statement(node, self._keeps_call(node)) if cut else node
         step = self._record(node, kernel, cutter.subexpressions, flow, reason)
-        step.preceded = cutter.preceded if step.hashed is None else ()
+        step.preceded = cutter.read_in_turn.union(cutter.preceded if step.hashed is None else ())
         return step
 
     def _record(

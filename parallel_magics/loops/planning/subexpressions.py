@@ -2,6 +2,7 @@
 
 import ast
 import bisect
+import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -60,6 +61,7 @@ class Cutter:
     subexpressions: list[ast.expr] = field(default_factory=list)
     # The numbers of the subexpressions before which the kernel's part may have an effect, or raise.
     preceded: set[int] = field(default_factory=set)
+    read_in_turn: set[int] = field(default_factory=set)  # those of the iterators that the kernel's part reads
     _has_begun: bool = False  # the kernel's parts so far do more than look up names and attributes
     _has_called: bool = False  # the kernel's parts so far call the user's code
     _rebound: set[str] = field(default_factory=set)  # variables bound by the kernel's parts so far
@@ -145,6 +147,8 @@ class Cutter:
         drains = consumed and isinstance(node, ast.Call | ast.GeneratorExp)
         if self._has_begun:
             self.preceded.add(len(self.subexpressions))
+        if drains and (lazy or inspect.isgeneratorfunction(self.effects.outer_value(getattr(node, "func", node)))):
+            self.read_in_turn.add(len(self.subexpressions))
         self.subexpressions.append(called("_pm_drain", node) if drains else node)
         name = ast.copy_location(ast.Name(subexpression_name(len(self.subexpressions) - 1), ast.Load()), node)
         return called("_pm_unwrap", name) if self.may_raise else name

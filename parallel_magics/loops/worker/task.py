@@ -51,6 +51,7 @@ class Raised(NamedTuple):
     """A placeholder for a value whose evaluation raised an error. The error is raised again where the value is used."""
 
     error: BaseException
+    given: tuple[Any, ...] = ()  # the values that an iterator gave first, which `extend` or the like would have kept
 
 
 class Copy(NamedTuple):
@@ -78,13 +79,30 @@ def unwrap(value: Any) -> Any:
     if type(value) is tuple and value and type(value[0]) is bytes and value[0] == _FLAT_ARRAY:
         return importlib.import_module("numpy").frombuffer(value[3], value[1]).reshape(value[2]).copy()
     if type(value) is Raised:
+        if value.given:
+            return _give_and_raise(value)
         raise value.error
     return copy.deepcopy(value.original) if type(value) is Copy else value
 
 
+def _give_and_raise(cut: Raised) -> Iterator[Any]:
+    yield from cut.given
+    raise cut.error
+
+
 def drain(value: Any) -> Any:
     """Read an iterator into a list, so that its work is done in the worker. Return any other value as it is."""
-    return list(value) if isinstance(value, Iterator) else value
+    if not isinstance(value, Iterator):
+        return value
+    given: list[Any] = []  # after an error, `raised` finds this in the traceback
+    given.extend(value)
+    return given
+
+
+def raised(error: BaseException) -> Raised:
+    """Return the placeholder for a value whose evaluation has just raised `error`."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code is drain.__code__)
+    return Raised(error, next((tuple(frame.f_locals["given"]) for frame in frames), ()))
 
 
 def assigned(variables: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -102,18 +120,17 @@ def step_cut_short(error: BaseException) -> tuple[Any, ...]:
     `with open(...)`. Return an empty tuple if the statement would have done nothing before the error.
     """
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if (
-            "_pm_failed" in frame.f_code.co_varnames
-            and (failed := frame.f_locals.get("_pm_failed", [None]))[0] is error
-        ):
-            _, number, reached, count, exports = failed
+        failed = frame.f_locals.get("_pm_failed") if "_pm_failed" in frame.f_code.co_varnames else None
+        if failed and failed[0].error is error:
+            cut, number, reached, count, exports = failed
             values = [frame.f_locals[f"_pm_part{each}"] for each in range(reached)]
-            return number, *values, *[Raised(EndOfAttempt())] * (count - reached), *exports
+            missing = Raised(EndOfAttempt(), cut.given), *[Raised(EndOfAttempt())] * (count - reached - 1)
+            return number, *values, *missing, *exports
     return ()
 
 
 # For `worker_code`, in processes and threads.
-HELPERS = drain, unwrap, Exception, Raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL
+HELPERS = drain, unwrap, Exception, raised, Mark.UNSET, Mark.GONE, Mark.IN_KERNEL
 
 
 class LoopTask(NamedTuple):
