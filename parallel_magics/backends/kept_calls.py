@@ -12,6 +12,7 @@ from parallel_magics.jobs.store.keeping import FinishedItem, Keeping
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, is_seeded
 from parallel_magics.worker import accesses
 from parallel_magics.worker.accesses import Use
+from parallel_magics.worker.cached_reads import CachedReads
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import OutputEvent, Trace
 
@@ -36,18 +37,21 @@ _STAMPED = Use.READ, Use.LIST, Use.APPEND
 class UsageListener:
     """Records which files and environment variables an item uses in the kernel, as events for the store."""
 
-    def __init__(self, emit: Callable[[str, object], object]) -> None:
-        self._emit = emit
+    def __init__(self, emit: Callable[[str, object], object], cached_reads: CachedReads) -> None:
+        self._emit, self._cached_reads = emit, cached_reads
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
         """Record a use of a path, with the file's stamp if the use reads it or appends. Opening a folder is ignored."""
         if use is not Use.READ or not os.path.isdir(path):
-            self._emit(Trace.PATH, (path, use, accesses.stamp(path, use) if use in _STAMPED else None))
+            self._emit(Trace.PATH, content := (path, use, accesses.stamp(path, use) if use in _STAMPED else None))
+            if use < Use.REPLACE:
+                self._cached_reads.note(Trace.PATH, content)
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         """Record that an environment variable was read."""
         if not is_set:
-            self._emit(Trace.VARIABLE, (name, None, by_user))
+            self._emit(Trace.VARIABLE, content := (name, None, by_user))
+            self._cached_reads.note(Trace.VARIABLE, content)
 
 
 def _generators(keeping: Keeping) -> list[rng.Generator]:
@@ -68,7 +72,7 @@ def around(
         events, before = list[OutputEvent](), [(each, repr(each.state())) for each in _generators(keeping)]
         with redirect_stdout(_Copying("stdout", index, events)), redirect_stderr(_Copying("stderr", index, events)):
             listening = accesses.current.set(
-                UsageListener(lambda kind, what: events.append(OutputEvent(index, 0, kind, what)))
+                UsageListener(lambda kind, what: events.append(OutputEvent(index, 0, kind, what)), keeping.cached_reads)
             )
             try:
                 result = work(item)

@@ -116,12 +116,14 @@ forget_folders = _real_folder.cache_clear  # a symbolic link may have changed si
 
 
 def _is_a_librarys(path: str, caller: FrameType) -> bool:
-    """Return whether the path is a lock file or a library's cache, which are already safe for several processes."""
+    """Return whether the path is a lock file, a library's cache or a folder of packages, and not the user's data."""
     if path.endswith((".lock", ".lck")):
         return True
     module = str(caller.f_globals.get("__name__"))
     if module.startswith(("pathlib", "genericpath", "shutil", "os")) and caller.f_back:  # they act for their caller
         return _is_a_librarys(path, caller.f_back)
+    if module.startswith("importlib"):  # it searches the current folder for installed packages
+        return not module.startswith("importlib.resources") and os.path.isdir(path)
     is_hidden = f"{os.sep}.cache" in path.removeprefix(os.getcwd()) or "__pycache__" in path
     return is_library_file(caller.f_code.co_filename) and (is_hidden or bool(_CACHE_OR_LOCK.search(module)))
 

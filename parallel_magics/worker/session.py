@@ -11,7 +11,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 from parallel_magics.transfer import references
-from parallel_magics.transfer.adapters import cpython, cuda_
+from parallel_magics.transfer.adapters import cuda_
 from parallel_magics.transfer.kinds import dataframe_types, has_fixed_hash
 from parallel_magics.transfer.names import names_in, nested_code
 from parallel_magics.transfer.origin import own_file
@@ -243,9 +243,8 @@ class Session:
             self.known.pop(key, None)
         self.changes.leave_out(self.generators.ids)
         self.changes.watch(variables, roots)
-        for each in variables.values() if self.spec.checks.is_kept else ():
-            if type(each) is cpython.CACHED_FUNCTION and type(each.__wrapped__) is FunctionType:
-                self.accesses.cached_code.add(each.__wrapped__.__code__)
+        if self.spec.checks.is_kept:
+            self.accesses.cached_reads.add_functions([*variables.values(), *copies])
         self._watch_modules(self.scope.attachments[attachments:])
         has_other_hashes = self.spec.checks.hash_of_a_string not in (None, hash("hash"))
         if has_other_hashes and "hash" not in self.namespace and any(map(_calls_hash, copies)):

@@ -310,3 +310,52 @@ def test_a_setting_counts_although_its_name_is_like_a_secrets(notebook, monkeypa
         notebook.run("made += pm.map(step, [0], keep='k')")
     notebook.run(f"assert made[0] == made[1] and (made[1] != made[2]) is {counts}")
     assert not any(digest(values[0].encode()) in path.read_bytes() for path in Path("k").iterdir())
+
+
+CACHES = """
+    import functools
+    from pathlib import Path
+    class Scorer:
+        @functools.cached_property
+        def weight(self): return Path("weight").read_text()
+    @functools.cache
+    def weight(): return Path("weight").read_text()
+    @functools.cache
+    def model(): return os.environ["TEST_MODEL"]
+    scorer = Scorer()
+"""
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("is_filled", [False, True], ids=["empty", "filled"])
+@pytest.mark.parametrize("use", ["scorer.weight", "weight()", "model()"])
+def test_every_item_runs_again_if_what_a_cache_has_read_changes(notebook, use, is_filled, job):
+    results = []
+    for text in "a", "a", "bb":
+        notebook.run(CACHES)
+        if not results or text != "a":
+            notebook.run(f"Path('weight').write_text({text!r}); os.environ['TEST_MODEL'] = {text!r}")
+        notebook.run(f"def step(n): return time.sleep(n / 100) or {use}, os.urandom(8)\n{use if is_filled else ''}")
+        notebook.run(JOBS[job].replace("range(2)", "range(6)"))
+        results.append(notebook.variables["out"])
+    assert results[0] == results[1] and [value for value, _ in results[2]] == ["bb"] * 6
+
+
+@pytest.mark.parametrize("table", ["params", "headers"])
+def test_an_item_runs_again_if_a_clients_settings_change_but_not_its_key(notebook, table):
+    pytest.importorskip("requests")
+    notebook.run("import requests\nclient, made = requests.Session(), []\ndef step(n): return client and os.urandom(8)")
+    for name, value in ("lang", "en"), ("api_key", "0123456789abcdef"), ("lang", "de"):
+        notebook.run(f"client.{table}[{name!r}] = {value!r}\nmade += pm.map(step, [0], keep='k', io=2)")
+    notebook.run("assert made[0] == made[1] != made[2]")
+
+
+def test_a_search_for_installed_packages_is_no_read_of_the_current_folder(notebook):
+    notebook.run("""
+        import importlib.metadata
+        def step(n): return list(importlib.metadata.distributions(path=["."])), os.urandom(8)
+        os.mkdir("k")
+        first = pm.map(step, [0], keep="k")
+        open("notes", "w").close()
+        assert pm.map(step, [0], keep="k") == first
+    """)

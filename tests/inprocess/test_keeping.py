@@ -518,6 +518,7 @@ SIDE_EFFECTS = {
     "assigned": ("", "global seen; seen = True", "seen"),
     "array": ("import numpy as np; grid = np.zeros(4)", "grid[n] = n + 1", "grid.tolist()"),
     "attribute": ("class Meter: n = 0\nmeter = Meter()", "meter.n += 1", "meter.n"),
+    "queue": ("import queue; done = queue.Queue()", "done.put(n)", "done.qsize()"),
     "hidden": ("log = []", "getattr(log, 'app' + 'end')(0)", "log"),
 }
 

@@ -55,3 +55,16 @@ def test_an_object_stays_while_the_loop_assigns_equal_values(notebook, magic):
     notebook.run("model = pm.per_worker(lambda: (sizes[0], os.urandom(8)))")
     notebook.run(f"{magic}out = []\nfor n in range(6):\n    sizes = [n // 3]\n    out.append(model())")
     notebook.run("assert [size for size, _ in out] == [0, 0, 0, 1, 1, 1] and len(set(out)) == 2, out")
+
+
+def test_an_object_is_made_again_when_a_cached_loader_has_another_answer(notebook):
+    notebook.run("""
+        import functools
+        @functools.cache
+        def load(): return open("text").read()
+        model = pm.per_worker(lambda: load() + "!")
+        for text in "a", "bb":
+            with open("text", "w") as file: file.write(text)
+            load.cache_clear(), load()
+            assert pm.map(lambda _: model(), range(2)) == [text + "!"] * 2
+    """)

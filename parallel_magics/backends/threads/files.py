@@ -17,7 +17,7 @@ from parallel_magics.backends.kept_calls import UsageListener
 from parallel_magics.backends.threads import calls
 from parallel_magics.backends.threads.calls import Attempt, AttemptState
 from parallel_magics.backends.threads.turns import Turns
-from parallel_magics.jobs.store.facts import SharedPaths
+from parallel_magics.jobs.store.keeping import Keeping
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.names import names_in
 from parallel_magics.worker import accesses
@@ -42,8 +42,9 @@ class CallAccesses:
     A call cannot be run again, so a read that has come too early only leads to a warning.
     """
 
-    def __init__(self, turns: Turns, code: Callees, is_kept: bool) -> None:
-        self._turns, self._is_kept = turns, is_kept
+    def __init__(self, turns: Turns, code: Callees) -> None:
+        self._turns = turns
+        self.keeping: Keeping | None = None
         self._likely_appended, self._asks_position = _likely_appended(code), "tell" in code.words
         self._held: dict[str, list[_Appended]] = {}  # by path: the diverted appends
         self._seen_by: dict[str, int] = {}  # by path: the last item that has relied on all earlier appends being there
@@ -52,22 +53,21 @@ class CallAccesses:
         self._visitors: dict[str, list[Attempt]] = {}  # by path: the calls that have really used it
         self._order: deque[tuple[int, str]] = deque()  # (item, path) of each first use, so that it can be forgotten
         self.too_late: deque[FileConflict] = deque()  # conflicts that the run has yet to warn of
-        self.of_store: SharedPaths | None = None  # knows the files of the items that were found in a store
         self.shared_path: str | None = None  # a path at which a call has had to wait
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         """Record the current call's read of an environment variable, if its result goes to the store."""
-        if self._is_kept and (call := calls.current.get()):
-            UsageListener(call.emit).on_variable(name, is_set, by_user)
+        if self.keeping and (call := calls.current.get()):
+            UsageListener(call.emit, self.keeping.cached_reads).on_variable(name, is_set, by_user)
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> Callable[[Any], object] | None:
         """Keep the current call's use of a path in order, by waiting for earlier calls or by diverting an append."""
         if not (call := calls.current.get()) or use is Use.MAKE_FOLDER:
             return None
-        if self._is_kept:
-            UsageListener(call.emit).on_path(path, use, caller, opens)
-        if self.of_store and (kept := self.of_store.spoilt_by(call.index, path, use)):
-            self.too_late.append(FileConflict(path, call.index, kept, False))
+        if self.keeping:
+            UsageListener(call.emit, self.keeping.cached_reads).on_path(path, use, caller, opens)
+            if kept := self.keeping.shared_paths.spoilt_by(call.index, path, use):
+                self.too_late.append(FileConflict(path, call.index, kept, False))
         if use is Use.LIST:
             return None
         with self._turns.changed:
@@ -162,7 +162,7 @@ class CallAccesses:
         held = _Appended(call.index, path, spool, start, file)
         self._held.setdefault(path, []).append(held)
         call.on_end += [held.take_in]
-        if self._is_kept:  # the store cannot tell from the file's size that this item has added to it
+        if self.keeping:  # the store cannot tell from the file's size that this item has added to it
             call.on_end += [lambda: call.emit(Trace.PATH, (path, Use.APPEND, (size, 0, True))) if held.data else None]
 
         def append() -> None:

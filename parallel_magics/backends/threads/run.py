@@ -82,7 +82,7 @@ class ThreadRun(Run):
         self._is_input_checked, self._has_told_of_rows = self.feed.stored, False
         self._turns = Turns(self.ledger.position, may_wait=not (work.awaits or shared_data.has_locks(work.helpers)))
         self._turns.running, self._patches, self._told_paths = self._running, Patches(), set[str]()
-        work.listener = self._files = CallAccesses(self._turns, work.helpers, is_kept=bool(spec.options.keep))
+        work.listener = self._files = CallAccesses(self._turns, work.helpers)
         accesses.watch_in_kernel(self._patches, vars(sys.modules["__main__"]))
         shared_data.rewrite_helpers(work, self._turns, self._patches)
         self._is_reading_kept = False  # True if reading from the store paused only to let the job catch up
@@ -90,7 +90,7 @@ class ThreadRun(Run):
     def keep_in(self, keeping: Keeping) -> None:
         """Make each call save its own result to the store, so that one that ends after an interrupt is saved too."""
         super().keep_in(keeping)
-        self._files.of_store = keeping.shared_paths
+        self._files.keeping = keeping
         records, turns = self._work.records, self._turns
 
         def put(call: Attempt, result: Any) -> None:

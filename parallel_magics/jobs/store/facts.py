@@ -138,6 +138,12 @@ def changed(facts: Collection[Fact], gone: set[str], replaced: dict[str, int]) -
     return None
 
 
+def changed_state(facts: Collection[Fact], digests: dict[str, bytes]) -> str | None:
+    """Return why a stored item must run again if one of the digests from `unlisted.py` differs, or else None."""
+    names = (name for kind, name, value in facts if kind == "state" and digests.get(name, value) != value)
+    return next((f"there is a change in {name.partition(':')[0]}" for name in names), None)
+
+
 def places_of_states(key: bytes, facts: Collection[Fact]) -> dict[str, bytes]:
     """Return, for each file that an item replaced, the key of the record that overrides its "left" fact."""
     return {name: digest(key + ascii((name, at)).encode()) for kind, name, at in facts if kind == "replaced"}

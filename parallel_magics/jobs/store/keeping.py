@@ -17,7 +17,7 @@ from parallel_magics.callbacks import do_nothing
 from parallel_magics.errors import LostChangeWarning, ParallelWarning, headline, tell_of_fault, warn
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.ledger import Ledger, ResultRange
-from parallel_magics.jobs.store import facts, folder, records, words
+from parallel_magics.jobs.store import facts, folder, records, unlisted, words
 from parallel_magics.jobs.store.bodies import Bodies
 from parallel_magics.jobs.store.digests import digest
 from parallel_magics.jobs.store.keys import ItemKey, Keys
@@ -33,6 +33,7 @@ from parallel_magics.transfer.shared import library_patches
 from parallel_magics.transfer.tracking.attachments import is_accessor
 from parallel_magics.transfer.tracking.changes import Watch, apply_delta
 from parallel_magics.worker.accesses import Use
+from parallel_magics.worker.cached_reads import CachedReads
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.messages import TRACES, OutputEvent, Trace
 
@@ -193,6 +194,10 @@ class Keeping:
         for other in others if options.reuse else ():
             self._readers.append(reader := records.RecordReader(other.paths))
             self._changes[reader] = other.changed
+        self._unlisted = unlisted.digests_of(version.seen)
+        self.cached_reads = CachedReads(
+            obj for obj, _ in version.seen.values()
+        )  # of the items that run in this process
         self.bodies, self._copies_items = Bodies(version, work.marks), copies_items
         self._keys = Keys(
             work.version_of, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
@@ -300,7 +305,7 @@ class Keeping:
         self.shared_paths.note(index, used)
         after_others = self.shared_paths.why_stale(used) if self._tally.missing else None
         why = facts.changed(used, self.ledger.gone_files, self.ledger.replaced_files)
-        if why := why or after_others or self._why_overwritten(key, used):
+        if why := why or facts.changed_state(used, self._unlisted) or after_others or self._why_overwritten(key, used):
             # The item will replace its files again, which undoes what later items have written to them.
             self.ledger.replaced_files.update({name: self._started for kind, name, _ in used if kind == "replaced"})
         return why
@@ -345,7 +350,9 @@ class Keeping:
             # Each is a `Drawn` as a tuple, in which 0 is `key`, 2 is `start` and 3 is `end`.
             if any(type(each[0]) is not str or each[2] is not None for each in draws):
                 raise NotKept("it has used a seeded generator that it has not seeded itself, or that is no module's")
-            used = key.all_details[-1], tuple(facts.facts_of(traces, self._started)), tuple(draws)
+            cached = (OutputEvent(index, 0, *each) for each in self.cached_reads.events())
+            states = (("state", *each) for each in self._unlisted.items())
+            used = key.all_details[-1], (*facts.facts_of([*traces, *cached], self._started), *states), tuple(draws)
             if used[1]:
                 self.shared_paths.note(index, used[1])
                 self._note_writes(index, key, used[1], has_run=True)

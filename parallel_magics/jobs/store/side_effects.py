@@ -3,9 +3,12 @@
 A record holds no such change, so a job that skipped those items would leave other values than plain Python does.
 """
 
+import queue
+from typing import Any
+
 from parallel_magics.jobs.store.versions import Version
 from parallel_magics.transfer.generators import is_generator
-from parallel_magics.transfer.kinds import same_value
+from parallel_magics.transfer.kinds import loaded, same_value
 from parallel_magics.transfer.tracking.changes import Budget, Watch
 
 _UNSET = object()
@@ -20,6 +23,8 @@ class SideEffects:
         self._watch, self._budget = Watch(version.seen, skip), Budget()
         for name, value in sorted(version.values.items(), key=lambda pair: callable(pair[1])):
             self._watch.add([value], name)
+        queues: tuple[type[Any], ...] = (queue.Queue, queue.SimpleQueue, *loaded("asyncio", "Queue"))
+        self._queues = [(name, it, it.qsize()) for name, it in version.values.items() if isinstance(it, queues)]
         self._assigned = [(home, name, home.get(name, _UNSET)) for home, name in version.assigned]
 
     def changed_part(self, force: bool) -> str | None:
@@ -27,6 +32,7 @@ class SideEffects:
         if not self._budget.begin(force):
             return None
         names = [name for home, name, first in self._assigned if not same_value(home.get(name, _UNSET), first)]
+        names += [name for name, each, size in self._queues if each.qsize() > size]  # a pool's only shrinks for a while
         names += [str(label) for _, label in self._watch.changed()]
         self._budget.end()
         return names[0] if names else None

@@ -14,7 +14,7 @@ from typing import Any, cast
 from parallel_magics.jobs.store.digests import Digester, digest
 from parallel_magics.jobs.store.parts import is_written_by_user
 from parallel_magics.jobs.store.wrappers import has_settings, settings_of
-from parallel_magics.transfer.adapters import ipython_
+from parallel_magics.transfer.adapters import cpython, ipython_
 from parallel_magics.transfer.callees import callees
 from parallel_magics.transfer.names import (
     Names,
@@ -25,9 +25,11 @@ from parallel_magics.transfer.names import (
     strings_in,
 )
 from parallel_magics.transfer.origin import code_of, is_library_file, is_users, module_dict, own_file
+from parallel_magics.transfer.reducers.common import entries_to_send
 from parallel_magics.transfer.shared import library_tables
 from parallel_magics.transfer.tracking.attachments import is_accessor
 
+_FEW_ENTRIES = 16  # a cache with more is a growing table of answers, for which no object should be made again
 ROOT = ""  # the name of the part that is the function or the loop's code itself
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "getmembers"})
 
@@ -202,7 +204,10 @@ def digest_of_inputs(function: object) -> bytes:
     for names in (names_in(code_of(each)) for each in callees([function]).functions):
         own |= names.written | changed_in_place(names)
     version = Version(function, vars(sys.modules["__main__"]), own)
-    return version.complete_in_detail() + version.of_wrappers()
+    main = version.complete_in_detail()
+    caches = (obj for obj, _ in version.seen.values() if type(obj) is cpython.CACHED_FUNCTION)
+    sent = [entries for each in caches if 0 < len(entries := entries_to_send(each)) <= _FEW_ENTRIES]
+    return main + version.of_wrappers() + Digester().of(sent)
 
 
 def registered(patches: Mapping[str, object], namespace: dict[str, Any]) -> dict[str, bytes]:

@@ -139,10 +139,14 @@ def reduce_cached_function(function: Any) -> Recipe | None:
     if is_importable(function):
         return None
     settings = function.cache_parameters()
-    is_small = 0 < function.cache_info().currsize <= _MOST_ENTRIES and not settings["typed"]
+    return _cache, (function.__wrapped__, settings["maxsize"], settings["typed"], entries_to_send(function))
+
+
+def entries_to_send(function: Any) -> tuple[tuple[Any, Any], ...]:
+    """Return the keys and results of an `lru_cache` function that workers get with it."""
+    is_small = 0 < function.cache_info().currsize <= _MOST_ENTRIES and not function.cache_parameters()["typed"]
     entries = cpython.cached_entries(function).items() if is_small else ()
-    plain = tuple((key, value) for key, value in entries if all_flat([key]) and _is_small_data(value))
-    return _cache, (function.__wrapped__, settings["maxsize"], settings["typed"], plain)
+    return tuple((key, value) for key, value in entries if all_flat([key]) and _is_small_data(value))
 
 
 def _is_small_data(value: Any) -> bool:

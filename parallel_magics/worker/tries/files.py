@@ -5,10 +5,9 @@ import io
 import os
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from parallel_magics.transfer.names import names_in
@@ -16,6 +15,7 @@ from parallel_magics.transfer.origin import is_library_file
 from parallel_magics.worker import accesses, actions
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.actions import Actions
+from parallel_magics.worker.cached_reads import CachedReads
 from parallel_magics.worker.messages import Action, Checks, Permission, Trace
 from parallel_magics.worker.output.capture import capture
 from parallel_magics.worker.tries.folders import may_act_on_answer
@@ -51,9 +51,7 @@ class ItemAccesses:
         self.running: Any = [0]  # holds the number of the running item
         self._item, self._seen = -1, set[object]()
         self._set_variables: set[str] = set()  # environment variables set by the running block
-        self.cached_code: set[CodeType] = set()  # the code of the job's cached functions
-        # Reads inside cached functions, on which any later item may depend.
-        self._cached_reads: dict[str, tuple[str, Use, object]] = {}
+        self.cached_reads = CachedReads()
         accesses.forget_folders()
 
     def for_rerun(self, item_actions: Actions, running: Any) -> "ItemAccesses":
@@ -92,10 +90,7 @@ class ItemAccesses:
             if use is Use.LIST or not os.path.isdir(path):
                 capture.emit(Trace.PATH, read := (path, use, accesses.stamp(path, use)))
                 self._report_entries(path, use, caller)
-                if self.cached_code and any(
-                    frame.f_code in self.cached_code for frame, _ in traceback.walk_stack(caller)
-                ):
-                    self._cached_reads[path] = read
+                self.cached_reads.note(Trace.PATH, read)
         elif not (os.path.exists(path) and not os.path.isfile(path) and use < Use.REMOVE):  # such as a pipe
             self._before_change(path, use, offset, caller)
 
@@ -147,13 +142,14 @@ class ItemAccesses:
         elif (
             not is_set and (by_user or self._checks.is_kept) and self._is_new(name) and name not in self._set_variables
         ):
-            capture.emit(Trace.VARIABLE, (name, os.environ.get(name), by_user))
+            capture.emit(Trace.VARIABLE, read := (name, os.environ.get(name), by_user))
+            self.cached_reads.note(Trace.VARIABLE, read)
 
     def end_block(self) -> None:
-        """Report the environment variables that the block has set, and the files that cached functions have read."""
+        """Report the environment variables that the block has set, and what cached functions have read."""
         for name in sorted(self._set_variables):
             capture.emit(Trace.SETS_VARIABLE, (name, os.environ.get(name)))
         self._set_variables.clear()
-        for read in self._cached_reads.values():
-            capture.emit(Trace.PATH, read)
+        for kind, read in self.cached_reads.events():
+            capture.emit(kind, read)
         self._item = -1
