@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterable
-from types import ModuleType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 from parallel_magics.loops.analysis.calls import Effect
@@ -50,7 +50,14 @@ def may_draw(nodes: list[Any], facts: Facts) -> bool:
 
 def is_likely_in(words: Iterable[str], values: Iterable[object]) -> bool:
     """Return whether code that mentions these names and uses these objects is likely to draw random numbers."""
-    return any(map(_DRAWING.search, words)) or any(map(is_generator, values))
+    return any(map(_DRAWING.search, words)) or any(map(_gives_draws, values))
+
+
+def _gives_draws(value: object) -> bool:
+    """Return whether the value is a generator, one of its methods, or a module such as `numpy.random`, by any name."""
+    if isinstance(value, ModuleType):
+        return value.__name__ in ("random", "numpy.random")
+    return is_generator(value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else value)
 
 
 def _generator_of(call: ast.Call, effects: Effects) -> Any:

@@ -14,7 +14,7 @@ from parallel_magics.errors import ParallelError, UnsafeLoop
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis import read_ahead
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.recurrences import read_of_previous
+from parallel_magics.loops.analysis.recurrences import read_of_last, read_of_previous
 from parallel_magics.loops.analysis.usage import target_names, walk_scope
 from parallel_magics.loops.planning import programs, sites
 from parallel_magics.loops.planning.choice import make_plan
@@ -187,6 +187,9 @@ class Loop:
         if self.is_explicit and self.hooks.prefers_inner_loop(self, options):
             self.setback = Setback("it leaves the workers to its inner loop")
             return None
+        if self._may_stay_for_speed(options.job) and (read := read_of_last(self.syntax)):
+            self.setback = foresight.why_waiting(read)
+            return None
         program, facts = self._make_program(options, first)
         for name, parts in self._changed_by_calls(program, facts, options).items():
             may_guess = parts and not foresight.may_commit(facts)  # a recorder may find that an item must run again
@@ -251,11 +254,14 @@ class Loop:
         program.worker = variables.named(program.worker)
         return program, facts
 
+    def _may_stay_for_speed(self, options: Options) -> bool:
+        """Return whether the loop may be left to the kernel, untried, because workers are unlikely to gain."""
+        return foresight.matches_plain_python(options) and not self.is_explicit
+
     def _has_nothing_for_workers(self, program: Program, options: Options) -> bool:
         """Return whether the plan leaves too little for workers to do, and if so set `setback` to the reason."""
         plan = program.plan
-        may_stay = foresight.matches_plain_python(options) and not self.is_explicit
-        if may_stay and (read := read_of_previous(plan.loop, plan.slots)):
+        if self._may_stay_for_speed(options) and (read := read_of_previous(plan.loop, plan.slots)):
             self.setback = foresight.why_waiting(read)
             return True
         has_work = plan.work and (plan.makes_calls or not _orders_inner_loop(plan))
