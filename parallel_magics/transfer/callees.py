@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from parallel_magics.transfer.adapters.instances import attribute_values
 from parallel_magics.transfer.attributes import attributes_of
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import attribute_words, names_in, strings_in
@@ -93,7 +94,7 @@ class _Walk:
         if issubclass(kind, type):
             return self._methods(obj, called=True)
         if is_users(kind) or issubclass(kind, Caller):
-            return [*self._methods(kind, called=False), *attributes_of(obj).values()]
+            return [*self._methods(kind, called=False), *attribute_values(obj)]
         is_compiled = str(kind.__module__).startswith(_COMPILERS)
         return [attributes_of(obj).get("__wrapped__")] if callable(obj) and not is_compiled else ()
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import ParallelError
 from parallel_magics.system import collector
 from parallel_magics.transfer import blame, scope, tokens
-from parallel_magics.transfer.adapters import cpython, numba_, numpy_, pandas_
+from parallel_magics.transfer.adapters import cpython, instances, numba_, numpy_, pandas_
 from parallel_magics.transfer.attributes import CONTAINERS, content_of
 from parallel_magics.transfer.handlers import handler_for
 from parallel_magics.transfer.kinds import ATOMS, all_flat, dataframe_types, loaded, numpy_nan
@@ -145,6 +145,7 @@ class Packing:
     # dataframe, and pandas would not know.
     copies_dataframes: bool = False
     track: bool = False  # fill in `Packed.originals`
+    is_trial: bool = False  # the pickle only shows what the value holds, and is never unpickled
     cure: str = blame.CURE  # the advice to give if an object cannot be sent
     reducers: Callable[[type], Any] | None = None  # tried before the usual reducers; may decline with None
     withheld: dict[int, str] = field(default_factory=dict)  # by id: objects sent as `Withheld`, and why
@@ -228,7 +229,8 @@ class _Pickler(pickle.Pickler):
             return reduce_live_view
         if self.how.copies_dataframes and issubclass(cls, dataframe_types()):
             return pandas_.reduce_copy
-        return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_of(cls)
+        trial = instances.trial_reducer(cls) if self.how.is_trial else None
+        return self.definitions.enum_member if issubclass(cls, enum.Enum) else _reducer_of(cls) or trial
 
     def _function(self, function: FunctionType) -> Recipe | None:
         """Return the recipe for a function, or None if it is pickled by name."""
@@ -372,6 +374,7 @@ def _pack(value: object, how: Packing, roots: Callable[[], Mapping[str, object]]
             # Part of a shared container was pickled before the container itself, and so would arrive twice.
             return _pack(value, replace(how, share_tree=None), roots, deep)
         originals = _originals(pickler, deep) if how.track else {}
+        instances.speed_up_attributes(originals.values())
         return Packed(
             data=file.getvalue(),
             buffers=pickler.buffers,
@@ -460,4 +463,5 @@ def unpack_loose(parcel: Any, into: scope.Scope, resolve: Callable[[int], Any]) 
     finally:
         scope.current.reset(entered)
     memo = unpickler.memo.copy() if parcel.memo_keys else {}
-    return value, [memo[key] for key in parcel.memo_keys]
+    instances.speed_up_attributes(copies := [memo[key] for key in parcel.memo_keys])
+    return value, copies

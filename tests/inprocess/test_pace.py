@@ -189,3 +189,28 @@ def test_a_recurrence_that_is_found_is_not_sent_to_workers(notebook, header, bod
     notebook.parallel("for n in range(2): import numpy")  # the workers are then ready
     in_kernel = compare(notebook, f"{setup}\ndef run():\n    for t in {header}: {body}", "run()", "x.tolist()")
     assert (in_kernel == 8) is is_chain
+
+
+MODEL = """
+    import gc
+    class Agent:
+        def __init__(self): self.x, self.v = 0, 1
+        def move(self): self.x += self.v
+    class World:
+        def __init__(self): self.name, self.agents = "w", [Agent() for _ in range(9)]
+        def step(self):
+            time.sleep(0.005)
+            for agent in self.agents: agent.move()
+        def run(self):
+            for _ in range(60): self.step()
+    world = World()
+    def layout(): return [list(map(type, gc.get_referents(each))) for each in (world, *world.agents)]
+    before = layout()
+"""
+
+
+@pytest.mark.parametrize("cell", ["world.run()", "for _ in range(60): world.step()"])
+def test_a_model_that_stays_in_the_kernel_gets_no_dicts_which_would_slow_it(notebook, cell):
+    notebook.run(MODEL)
+    notebook.parallel(cell)
+    notebook.run("assert layout() == before and world.agents[-1].x == 60")

@@ -3,7 +3,9 @@
 import abc
 import asyncio
 import dataclasses
+import dis
 import enum
+import gc
 import os
 import random
 import signal
@@ -20,6 +22,8 @@ from sklearn.dummy import DummyRegressor
 from sklearn.model_selection import GridSearchCV
 
 from parallel_magics.transfer.adapters import asyncio_, cpython, numpy_, pandas_, plum_, sklearn_, torch_
+from parallel_magics.transfer.callees import callees
+from parallel_magics.transfer.pickling import Packing, pack
 
 
 def test_the_raw_environment_is_live(monkeypatch):
@@ -194,3 +198,35 @@ def test_ignoring_warnings_for_a_while_does_not_show_an_earlier_one_again():
             warnings.warn("hidden", stacklevel=1)
         warn()
     assert [str(each.message) for each in shown] == ["once"]
+
+
+def make_instance():
+    """Return an object of a class that counts as the notebook's, with its attributes stored as Python first does."""
+    obj = type("Agent", (), {"__module__": "__main__", "step": lambda self: self.helper()})()
+    obj.rows, obj.helper = [1], len
+    return obj
+
+
+def test_finding_an_objects_functions_does_not_make_its_dict():
+    obj = make_instance()
+    before = list(map(id, gc.get_referents(obj)))
+    assert any(each is obj.rows for each in callees([obj]).objects)
+    assert list(map(id, gc.get_referents(obj))) == before
+    vars(obj)
+    assert any(each is obj.rows for each in callees([obj]).objects)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="its instances stay quick")
+def test_a_pickled_objects_attributes_are_read_by_a_specialized_instruction():
+    def read(obj):
+        return obj.rows
+
+    obj = make_instance()
+    own = vars(obj)
+    pack(obj, Packing({}, track=True), dict)
+    assert vars(obj) is own and list(own.items()) == [("rows", [1]), ("helper", len)]
+    for number in range(500):
+        read(obj)
+        if "LOAD_ATTR_WITH_HINT" not in [each.opname for each in dis.get_instructions(read, adaptive=True)]:
+            missed = number
+    assert missed < 50  # with shared keys, Python would keep giving that instruction up

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from parallel_magics.errors import CannotSend
 from parallel_magics.loops.analysis.usage import calls_in, remembered, usage, walk
 from parallel_magics.transfer.adapters import duckdb_
-from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.adapters.instances import peek_attributes
 from parallel_magics.transfer.callees import Callees, callees
 from parallel_magics.transfer.kinds import ATOMS, dataframe_types, is_value_type, loaded
 from parallel_magics.transfer.names import attribute_words, names_in
@@ -91,7 +91,7 @@ def _parts(obj: Any, lookup: Lookup) -> Iterable[Any]:
     if obj is UNKNOWN:
         return [UNKNOWN]
     if lookup.kind == "attribute":
-        own = attributes_of(obj) | ({"__self__": obj.__self__} if isinstance(obj, BuiltinMethodType) else {})
+        own = peek_attributes(obj) | ({"__self__": obj.__self__} if isinstance(obj, BuiltinMethodType) else {})
         if lookup.value in own:
             return [own[lookup.value]]
         found = getattr(type(obj), lookup.value, UNKNOWN)
@@ -231,7 +231,7 @@ class Facts:
             return self.callees.words - self.callees.of_modules, self.callees.strings
 
         try:
-            how = Packing(self.namespace, claim=note, track=True)
+            how = Packing(self.namespace, claim=note, track=True, is_trial=True)
             roots = {name: value}.copy
             packed = pack_what_can(value, how, roots) if self.in_threads else pack_withholding(value, how, roots, uses)
         except CannotSend as error:

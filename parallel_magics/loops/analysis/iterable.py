@@ -17,7 +17,7 @@ from parallel_magics.loops.analysis.effects import Write
 from parallel_magics.loops.analysis.facts import Facts, lookup_of
 from parallel_magics.loops.analysis.usage import callee, calls_in, lookups
 from parallel_magics.transfer.adapters import pandas_
-from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.adapters.instances import attribute_values
 from parallel_magics.transfer.kinds import ATOMS, dataframe_types
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import is_users
@@ -60,9 +60,9 @@ def reach_of(iterator: Any, namespace: dict[str, Any]) -> Reach:
             elif isinstance(obj, FunctionType):
                 code, home = obj.__code__, obj.__globals__
             elif is_users(type(obj)):
-                deeper += [*attributes_of(obj).values(), getattr(type(obj), "__next__", None)]
+                deeper += [*attribute_values(obj), getattr(type(obj), "__next__", None)]
             elif isinstance(obj, Iterator | MethodType | BuiltinMethodType | MethodWrapperType):
-                deeper += [*gc.get_referents(obj), *attributes_of(obj).values()]
+                deeper += [*gc.get_referents(obj), *attribute_values(obj)]
             elif type(obj) is tuple and len(obj) <= 16:  # the arguments of `zip` or `chain`, or else the items
                 chained = any(type(each) is itertools.chain for each in reach.objects.values()) and depth > 1
                 deeper += [each for each in obj if chained or isinstance(each, Iterator)]

@@ -13,7 +13,7 @@ from parallel_magics.loops.analysis import calls, draws, traces
 from parallel_magics.loops.analysis.calls import Effect
 from parallel_magics.loops.analysis.facts import is_immutable
 from parallel_magics.loops.analysis.iterable import Reach
-from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.adapters.instances import attribute_values, peek_attributes
 from parallel_magics.transfer.callees import Callees, callees, is_users_namespace
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import attribute_words, names_in
@@ -125,7 +125,7 @@ def _state_of_iterator(reach: Reach, code: Callees, work: Callees, items: set[in
         if is_users(type(obj)):
             found = attributes & assigned
         else:
-            own = {word for word in attributes if word in attributes_of(obj) or hasattr(type(obj), word)}
+            own = {word for word in attributes if word in peek_attributes(obj) or hasattr(type(obj), word)}
             found = own - _UNCHANGING if isinstance(obj, Iterator) else own & assigned
         if found:
             return min(found)
@@ -159,5 +159,5 @@ def _is_still_used(item: object, reach: Reach, code: Callees) -> bool:
     if is_immutable(item):
         return False
     holders = (obj for obj in reach.objects.values() if isinstance(obj, Iterator) and not is_users(type(obj)))
-    is_held = any(item is each for obj in holders for each in attributes_of(obj).values())
+    is_held = any(item is each for obj in holders for each in attribute_values(obj))
     return is_held or any(names_in(each).rereads_yielded for each, _ in code.scopes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from parallel_magics.loops.analysis import calls
 from parallel_magics.loops.analysis.calls import Effect
-from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.adapters.instances import peek_attributes
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import Names, names_in
@@ -27,7 +27,9 @@ def changed_objects(code: Callees) -> Iterator[Any]:
             yield from values[own] if used.stored_attributes else ()
         yield from _changed_among(values, used)
         if used.stored_attributes:
-            yield from (it for it in code.objects if is_data(it) and used.stored_attributes & attributes_of(it).keys())
+            yield from (
+                it for it in code.objects if is_data(it) and used.stored_attributes & peek_attributes(it).keys()
+            )
     for each in code.objects:  # such as `log` after `log = rows.append`
         if type(each) is BuiltinMethodType and Effect.CHANGES_RECEIVER in calls.of_function(each, each.__name__):
             yield each.__self__
@@ -60,7 +62,7 @@ def _changed_among(values: dict[str, list[Any]], used: Names) -> Iterator[Any]:
         yield from filter(is_data, values[name])
     ways = used.changed_through | {(name, "") for name in used.given_attributes}
     for name, attribute in ways | {pair for pair in used.attributes if pair[1] in receivers}:
-        yield from _with_parts(attributes_of(each).get(attribute, each) for each in values.get(name, ()))
+        yield from _with_parts(peek_attributes(each).get(attribute, each) for each in values.get(name, ()))
 
 
 def _with_parts(values: Iterable[Any]) -> Iterator[Any]:

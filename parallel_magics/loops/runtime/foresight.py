@@ -21,6 +21,7 @@ from parallel_magics.loops.analysis.early import PLAIN_CONTAINERS
 from parallel_magics.loops.analysis.estimators import method_called
 from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.usage import callee, own_calls, target_names, usage
+from parallel_magics.loops.analysis.visible_changes import changed_objects
 from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.forms import PASS
 from parallel_magics.loops.planning.plan import Plan
@@ -28,14 +29,15 @@ from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.program import Program
 from parallel_magics.options import LoopOptions, Options
 from parallel_magics.transfer.adapters import cpython
-from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.adapters.instances import peek_attributes
 from parallel_magics.transfer.callees import Callees, callees, changes_itself
 from parallel_magics.transfer.generators import global_source, is_generator, is_seeded
 from parallel_magics.transfer.kinds import loaded
 from parallel_magics.transfer.names import Names, names_in
-from parallel_magics.transfer.origin import code_of, is_library_file, package_of
+from parallel_magics.transfer.origin import code_of, is_library_file, is_users, package_of
 
 _FEW_ITEMS = 40  # with fewer, one wasted attempt in each worker would slow a loop noticeably
+_FEW_OBJECTS = 3  # workers can record the changes to so many objects, such as a model and its counters
 _PRECISIONS = frozenset({"prec", "rounding", "dps"})  # of decimal and mpmath
 _COMMITS = frozenset({"commit", "executemany"})  # a database's driver does these in C, where no worker can stop it
 # Calls that give a new iterator or view over their receiver or argument, which no other code holds.
@@ -83,6 +85,7 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_explicit
     """
     plan = program.plan
     found = {name: parts for name, parts in plan.scratch.items() if parts}
+    found |= {name: [] for name in _stepped_models(plan, facts)}
     if not _is_try_costly(program, feed, is_explicit):
         return found
     helpers = [(each, names_in(code_of(each))) for each in _helpers(plan, facts)]
@@ -98,12 +101,25 @@ def changed_by_calls(program: Program, facts: Facts, feed: LoopFeed, is_explicit
     return {name: found[name] for name in sorted(found.keys() - plan.private - plan.carried.keys())}
 
 
+def _stepped_models(plan: Plan, facts: Facts) -> Iterator[str]:
+    """Yield each variable like `model` in a statement `model.step()`, if that visibly changes several of its objects.
+
+    An attempt in workers could only fail, and to pickle those objects would slow every later use of them.
+    """
+    for statement in plan.body:
+        match statement:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)), [], [])) if name not in plan.bound | plan.private:
+                changed = {id(each) for each in changed_objects(facts.called_by([statement])) if is_users(type(each))}
+                if len(changed.intersection(map(id, facts.survey(name).objects))) > _FEW_OBJECTS:
+                    yield name
+
+
 def _changed_parts(obj: object, methods: list[Names], may_store: bool) -> list[Part]:
     """Return the attributes and containers of `obj` that these methods change.
 
     Return an empty list if they assign an attribute and `may_store` is false.
     """
-    attributes = attributes_of(obj)
+    attributes = peek_attributes(obj)
     stored = attributes.keys() & set[str]().union(*(each.stored_attributes for each in methods))
     changed = attributes.keys() & set[str]().union(*map(calls.changed_variables, methods))
     containers = [attributes[name] for name in sorted(changed - stored) if type(attributes[name]) in PLAIN_CONTAINERS]
@@ -164,7 +180,7 @@ def _check_caches(code: Callees) -> None:
     """Raise `UnsafeLoop` if a cached function draws seeded numbers, which each worker would draw anew."""
     for each in code.objects:
         if isinstance(each, functools.cached_property):
-            function, is_filled = each.func, any(each.attrname in attributes_of(obj) for obj in code.objects)
+            function, is_filled = each.func, any(each.attrname in peek_attributes(obj) for obj in code.objects)
         elif type(each) is cpython.CACHED_FUNCTION and type(function := each.__wrapped__) is FunctionType:
             is_filled = each.cache_info().currsize > 0 and not function.__code__.co_argcount
         else:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parallel_magics.transfer.adapters import numpy_, pandas_, pillow_, rdkit_, scipy_, torch_
+from parallel_magics.transfer.adapters.instances import peek_attributes
 from parallel_magics.transfer.attributes import CONTAINERS, attributes_of, content_of, without_caches
 from parallel_magics.transfer.kinds import ATOMS, all_flat, by_type, is_value_type, loaded, same_value
 from parallel_magics.transfer.origin import is_users
@@ -69,7 +70,7 @@ class InstanceTracker(Tracker):
     """Tracks an object's attributes, and its members if it is a container."""
 
     def read(self, obj: Any, sent: Container[int]) -> ObjectState:
-        attributes = without_caches(type(obj), attributes_of(obj))
+        attributes = without_caches(type(obj), peek_attributes(obj))
         return ObjectState([*content_of(obj), *attributes.values()], tuple(attributes))
 
     def save(self, obj: Any, before: ObjectState, now: ObjectState) -> Saved | None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from parallel_magics import system
 from parallel_magics.transfer.adapters import cpython, numpy_
-from parallel_magics.transfer.attributes import attributes_of
+from parallel_magics.transfer.adapters.instances import attribute_values
 from parallel_magics.transfer.generators import GLOBAL_SOURCES, global_source, is_seeded
 from parallel_magics.transfer.kinds import ATOMS, loaded
 from parallel_magics.transfer.tracking import state
@@ -210,7 +210,7 @@ def named_generators(roots: Iterable[object], depth: int = 4) -> Iterator[Genera
         elif generator := adapt(obj):
             yield generator
         else:
-            inner += [*attributes_of(obj).values(), type(obj)]
+            inner += [*attribute_values(obj), type(obj)]
     if depth and inner:
         yield from named_generators({id(obj): obj for obj in inner}.values(), depth - 1)
 
