@@ -1,4 +1,4 @@
-"""Uses of the garbage collector: pausing it, and finding open files through it."""
+"""Uses of the garbage collector: pausing it, sparing it work, and finding open files through it."""
 
 import gc
 import io
@@ -22,6 +22,16 @@ class Paused:
     def __exit__(self, *_: object) -> None:
         if self._was_on:
             gc.enable()
+
+
+def age_objects() -> None:
+    """Move all objects to the oldest generation, without looking at any, unless the user has frozen some.
+
+    A new container of millions is otherwise searched by the next young collections, which our own objects bring on.
+    """
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
 
 
 def flush_open_files() -> None:

@@ -15,12 +15,14 @@ from parallel_magics.jobs.input.blocks import Blocks, blocks_at
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.jobs.input.packing import Packer
 from parallel_magics.jobs.input.reader import ItemReader, ReadState
+from parallel_magics.system import collector
 from parallel_magics.transfer.kinds import ATOMS, all_flat
 from parallel_magics.transfer.pickling import Packed, pack_flat
 from parallel_magics.transfer.tracking.changes import Watch
 
 PACKET_BYTES = 16 << 20
 READ_SECONDS = 0.02  # after reading for this long, a packet is sent unfilled, so a slow input delays no item
+_HUGE = 1_000_000  # items; the garbage collector takes a tenth of a second to search a container of so many
 _MOST_UNTIMED = 32  # items between two reads of the clock
 _CUT_SHORT = "The interrupt came while the input was being read, so it cannot be read on."
 
@@ -38,6 +40,8 @@ class Feed:
         self._sequence: Any = iterable if type(iterable) in (list, range) else None  # slicing these is quicker
         self.total = sources.length_of(iterable, self.reader.iterator)
         self.stored = sources.is_stored(self.reader.iterator)  # the items already exist in memory
+        if type(iterable) in (list, tuple, set, frozenset, dict) and (self.total or 0) >= _HUGE:
+            collector.age_objects()
         self.taken = 0  # the index of the next item to go into a packet
         self.ended = False  # no items remain, though `error` may be set
         self.slow = False  # the latest packet took over `READ_SECONDS` for each item to read and pack
