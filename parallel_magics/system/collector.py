@@ -3,9 +3,13 @@
 import gc
 import io
 import itertools
+import math
 import sys
+import time
 from contextlib import suppress
 from types import FrameType
+
+_aged_at = -math.inf  # when `age_objects` last did its work
 
 
 class Paused:
@@ -28,8 +32,11 @@ def age_objects() -> None:
     """Move all objects to the oldest generation, without looking at any, unless the user has frozen some.
 
     A new container of millions is otherwise searched by the next young collections, which our own objects bring on.
+    This puts off the collection of young garbage, so it is done at most once a minute.
     """
-    if not gc.get_freeze_count():
+    global _aged_at
+    if time.perf_counter() > _aged_at + 60 and not gc.get_freeze_count():
+        _aged_at = time.perf_counter()
         gc.freeze()
         gc.unfreeze()
 

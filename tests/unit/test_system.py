@@ -53,15 +53,17 @@ def test_a_private_map_shows_which_pages_were_written():
     assert not system.machine.is_untouched(address, 1)
 
 
-def test_objects_are_aged_unless_the_user_has_frozen_some():
+def test_objects_are_aged_once_in_a_while_unless_the_user_has_frozen_some():
     code = """if 1:
         import gc
         from parallel_magics.system.collector import age_objects
-        gc.unfreeze(), gc.disable()
-        young = [[]]
-        age_objects()
-        assert not any(each is young for each in gc.get_objects(0)) and not gc.get_freeze_count()
+        gc.disable()
         gc.freeze(), age_objects()
         assert gc.get_freeze_count()
+        gc.unfreeze()
+        for stays_young in False, True:
+            young = [[]]
+            age_objects()
+            assert any(each is young for each in gc.get_objects(0)) == stays_young and not gc.get_freeze_count()
     """
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
