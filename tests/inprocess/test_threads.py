@@ -171,3 +171,18 @@ def test_a_function_with_no_source_changes_shared_data_in_turn(notebook):
         pm.map(note, "abc", io=3)
         assert state.last == "c"
     """)
+
+
+@pytest.mark.parametrize("job", ["pm.map(fetch, range(6), io=6)", "%%parallel --io 6\nfor n in range(6): fetch(n)"])
+@pytest.mark.parametrize("change", ["log.append(n)", "table['all'].append(n)", "log.append(len(log))"])
+def test_a_closures_changes_are_made_in_order(notebook, change, job):
+    notebook.run(f"""
+        def make(log, table):
+            def fetch(n):
+                time.sleep(0.02 * (6 - n))
+                {change}
+            return fetch
+        fetch = make(rows := [], dict(all=rows))
+    """)
+    notebook.run(job)
+    notebook.run("assert rows == list(range(6)), rows")

@@ -19,6 +19,7 @@ from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data
 from parallel_magics.transfer.callees import Callees
+from parallel_magics.transfer.contents import of_cell
 from parallel_magics.transfer.kinds import dataframe_types, loaded
 from parallel_magics.transfer.names import changed_in_place, names_in
 from parallel_magics.transfer.origin import code_of
@@ -58,11 +59,14 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
     )
     homes = [each.function.__globals__ for each in helpers]
     holders = {"global": homes, "attribute": list(map(attributes_of, owners))}
+    holders["local"] = [_closure_of(each.function) for each in helpers]
     variables, containers = set[Variable](), {id(each) for each in work.arguments}
     for variable in (added | changed | rebound) if turns.may_wait else added - used:
         values = [each[variable[1]] for each in holders.get(variable[0], ()) if variable[1] in each]
         found = {id(each) for each in values if type(each) in _CONTAINERS}
-        is_counted = variable in added and any(isinstance(each, int | float | str) for each in values)
+        is_counted = (
+            variable[0] != "local" and variable in added and any(isinstance(each, int | float | str) for each in values)
+        )
         if found or is_counted or variable in rebound or (variable[0] == "local" and work.arguments):
             variables.add(variable)
             containers |= found
@@ -87,16 +91,21 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
             function.__code__ = made
 
 
+def _closure_of(function: FunctionType) -> dict[str, Any]:
+    """Return the values of the variables that a function shares with the function that made it."""
+    cells = zip(code_of(function).co_freevars, function.__closure__ or (), strict=True)
+    return {name: value for name, cell in cells for value in of_cell(cell).values}
+
+
 def _changes_globals(function: FunctionType) -> bool:
-    """Return whether a function assigns a global or changes one's content, judging by its bytecode alone.
+    """Return whether a function assigns a global or changes an outer container, judging by its bytecode alone.
 
     If such a function has no source to rewrite, each whole call must wait for its turn.
     """
     names = names_in(code_of(function))
-    changed = changed_in_place(names, CHANGING) & names.read
-    return bool(names.written | names.given_attributes) or any(
-        type(function.__globals__.get(name)) in _CONTAINERS for name in changed
-    )
+    outer = {name: function.__globals__.get(name) for name in names.read} | _closure_of(function)
+    changed = changed_in_place(names, CHANGING) | {name for name, _ in names.changed_through}
+    return bool(names.written | names.given_attributes) or any(type(outer.get(each)) in _CONTAINERS for each in changed)
 
 
 def _whole_in_turn(turns: Turns, function: Callable[[Attempt], Any], call: Attempt) -> Any:
