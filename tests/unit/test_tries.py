@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from parallel_magics.backends.checks.conflicts import FileConflicts
+from parallel_magics.backends.checks.files import ChangedFiles
 from parallel_magics.worker.accesses import Use
 from parallel_magics.worker.environment import rng
 from parallel_magics.worker.tries import twister
 from parallel_magics.worker.tries.patterns import Pattern, Recording
-from parallel_magics.worker.tries.undo import UndoLog, UndoReader
+from parallel_magics.worker.tries.undo import LOG, Entry, UndoLog, UndoReader
 
 FAR = (twister.WORDS << twister.LEAST_POWER) * 3 + 12_345
 SOURCES = {
@@ -143,3 +144,16 @@ def test_bytes_for_the_disk_count_only_with_a_write_call_or_a_mapped_file(tmp_pa
         assert bool(done.lasting) is {counts}
     """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=60)
+
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_only_the_undo_of_a_paths_earliest_change_can_fail(tmp_path, is_restored):
+    (path := tmp_path / "log").write_text("1;2;3;")
+    files = ChangedFiles(run=0, gives_turns=False, orders_times=False)
+    os.mkdir(files.folder)
+    with open(os.path.join(files.folder, f"1{LOG}"), "wb") as log:
+        for item, existed in enumerate([not is_restored, True, False]):  # the last found no file, and logged that late
+            pickle.dump(Entry(item + 1.0, item, 0, str(path), Use.APPEND, existed), log)
+    errors = list(files.undo(lambda _: True))
+    files.close()
+    assert not path.exists() and len(errors) == (not is_restored)

@@ -141,12 +141,18 @@ class ChangedFiles:
         needed = set(self._needed_folders if entries else ())
         for item in sorted(self._entries):
             _note_folders(needed, self._entries[item])
+        # Workers that met at a path may have logged out of order. The earliest entry restores it, so only that counts.
+        errors: dict[str, OSError] = {}
         for each in sorted(entries, key=attrgetter("time"), reverse=True):
             if each.use is not Use.MAKE_FOLDER or not (each.existed or each.path in needed):
                 try:
                     each.undo()
                 except OSError as error:
-                    yield error
+                    errors[each.path] = error
+                else:
+                    if not each.is_notice:
+                        errors.pop(each.path, None)
+        yield from errors.values()
 
     def close(self) -> None:
         """Delete the run's folder, with its undo log and backup copies."""
