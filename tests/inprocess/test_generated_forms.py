@@ -137,3 +137,10 @@ frame_bodies = st.builds(
 def test_generated_loop_over_a_frame_equals_plain_exec(body, chunk, header):
     source = f"{FRAME}{header}\n{body}"
     compare(source, lambda namespace: in_parallel(source, namespace, chunk))
+
+
+def test_planning_ends_if_the_kernel_may_change_what_a_copy_of_a_column_holds():
+    stores = [("f'times{k}'", "c1"), ("'c1'", "sold"), ("f'times{k}'", "c1")]
+    body = indented(f"frame[{written}] = work(frame.{read}) * 1.0" for written, read in stores)
+    source = f"{FRAME}{FRAME_LOOPS[1]}\n{body}"
+    compare(source, lambda namespace: in_parallel(source, namespace, None))

@@ -47,7 +47,7 @@ def changed_by_kernel(plan: Plan, facts: Facts) -> set[str]:
         if not changes_unknown_object(code):
             doubted = doubted - _used_by(early, plan, facts) if calls_in(*early) else set()
         found |= _holders(filter(is_data, _objects_of_kernel(plan, facts, code)), doubted, facts) if doubted else set()
-    return found
+    return {plan.stand_ins.get(name, name) for name in found}  # a copy has a new name in each plan
 
 
 def files_held_open(plan: Plan, facts: Facts) -> list[str]:
