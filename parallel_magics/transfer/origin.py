@@ -51,6 +51,15 @@ class Original:
         return tuple, ()
 
 
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Return the values of the variables that a function shares with the function that made it."""
+    found = {}
+    for name, cell in zip(code_of(function).co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found
+
+
 def code_of(function: FunctionType) -> CodeType:
     """Return the function's code as the user wrote it, even if we have rewritten it."""
     code = function.__code__

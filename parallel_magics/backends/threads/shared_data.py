@@ -19,10 +19,9 @@ from parallel_magics.patches import Patches
 from parallel_magics.transfer.adapters import cpython
 from parallel_magics.transfer.attributes import attributes_of, holds_users_data
 from parallel_magics.transfer.callees import Callees
-from parallel_magics.transfer.contents import of_cell
 from parallel_magics.transfer.kinds import dataframe_types, loaded
 from parallel_magics.transfer.names import changed_in_place, names_in
-from parallel_magics.transfer.origin import code_of
+from parallel_magics.transfer.origin import closure_of, code_of
 from parallel_magics.transfer.recompiling import with_constants
 from parallel_magics.transfer.tracking.recorders import ADDING, TABLES
 
@@ -50,7 +49,7 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
     """
     code = work.helpers
     helpers = list(helpers_of(code.functions)) if _may_change(code) else []
-    if turns.may_wait and any(map(_changes_globals, set(code.functions) - {each.function for each in helpers})):
+    if turns.may_wait and any(map(_changes_outer_data, set(code.functions) - {each.function for each in helpers})):
         work.function = functools.partial(_whole_in_turn, turns, work.function)
     owners = [each for each in code.objects if holds_users_data(each if isinstance(each, type) else type(each))]
     added, changed, rebound, used = (
@@ -59,7 +58,7 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
     )
     homes = [each.function.__globals__ for each in helpers]
     holders = {"global": homes, "attribute": list(map(attributes_of, owners))}
-    holders["local"] = [_closure_of(each.function) for each in helpers]
+    holders["local"] = [closure_of(each.function) for each in helpers]
     variables, containers = set[Variable](), {id(each) for each in work.arguments}
     for variable in (added | changed | rebound) if turns.may_wait else added - used:
         values = [each[variable[1]] for each in holders.get(variable[0], ()) if variable[1] in each]
@@ -91,19 +90,13 @@ def rewrite_helpers(work: ThreadWork, turns: Turns, patches: Patches) -> None:
             function.__code__ = made
 
 
-def _closure_of(function: FunctionType) -> dict[str, Any]:
-    """Return the values of the variables that a function shares with the function that made it."""
-    cells = zip(code_of(function).co_freevars, function.__closure__ or (), strict=True)
-    return {name: value for name, cell in cells for value in of_cell(cell).values}
-
-
-def _changes_globals(function: FunctionType) -> bool:
+def _changes_outer_data(function: FunctionType) -> bool:
     """Return whether a function assigns a global or changes an outer container, judging by its bytecode alone.
 
     If such a function has no source to rewrite, each whole call must wait for its turn.
     """
     names = names_in(code_of(function))
-    outer = {name: function.__globals__.get(name) for name in names.read} | _closure_of(function)
+    outer = {name: function.__globals__.get(name) for name in names.read} | closure_of(function)
     changed = changed_in_place(names, CHANGING) | {name for name, _ in names.changed_through}
     return bool(names.written | names.given_attributes) or any(type(outer.get(each)) in _CONTAINERS for each in changed)
 
@@ -204,7 +197,8 @@ class SharedUses:
         """Defer a change to a container. `chain` holds successive method calls, each as a name and its arguments."""
         if not (call := calls.current.get()) or id(container) not in self._containers:
             return _edit(container, chain)
-        (name, key, *rest), last, self._turns.has_additions = chain[0], chain[-1], True
+        self._turns.has_additions = True
+        (name, key, *rest), last = chain[0], chain[-1]
         if last[0].startswith(("extend", "update")):  # copy the argument, which the call may change later
             takes_pairs = len(chain) == 1 and isinstance(container, dict) and not isinstance(container, Counter)
             kind = dict if takes_pairs or isinstance(last[1], Mapping) else list

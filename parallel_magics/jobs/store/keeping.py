@@ -185,9 +185,11 @@ class Keeping:
         ours = [shelf.reader.paths for shelf in shelves]
         others = [each for each in shelves[0].others(options.reuse) if each.paths not in ours]
         self._readers = [shelf.reader for shelf in shelves if shelf.reader.places]
+        self._tally = words.StoreTally(work.describe, others[0].changed if others else [])
         changed = next(filter(None, (reader.read(_SIDE_EFFECT) for reader in self._readers)), None)
         if changed and not options.reuse:
             self._readers = []
+            self._tally.unusable = f"they change {bytes(changed).decode()}, which only `--reuse` does without"
         self._of_format_2 = [shelf.reader for shelf in shelves[:of_format_2]]
         # For each reader of another version that `reuse` allows, the names of the parts that differ.
         self._changes: dict[records.RecordReader, list[str]] = {}
@@ -195,9 +197,8 @@ class Keeping:
             self._readers.append(reader := records.RecordReader(other.paths))
             self._changes[reader] = other.changed
         self._unlisted = unlisted.digests_of(version.seen)
-        self.cached_reads = CachedReads(
-            obj for obj, _ in version.seen.values()
-        )  # of the items that run in this process
+        # This serves the items that run in this process. Each worker has its own.
+        self.cached_reads = CachedReads(obj for obj, _ in version.seen.values())
         self.bodies, self._copies_items = Bodies(version, work.marks), copies_items
         self._keys = Keys(
             work.version_of, ledger.repeats, ledger.feed.stored and not ledger.feed.outgoing, version.sentinels
@@ -211,12 +212,9 @@ class Keeping:
         ledger.last_writers = self._last_writers
         self._unapplied = deque[tuple[int, records.Writer, bytes]]()  # the index, writer and key of recent records
         self._used: set[records.RecordReader] = set()
-        self._tally = words.StoreTally(work.describe, others[0].changed if others else [])
-        if changed and not options.reuse:
-            self._tally.unusable = f"they change {bytes(changed).decode()}, which only `--reuse` does without"
         # Workers are checked for such changes by the run, which then leaves the items to the kernel.
         self._side_effects = None if copies_items else SideEffects(version)
-        self._changed = ""  # what the items have changed, until `attend` has warned of it
+        self._untold_side_effect = ""  # what the items have changed, until `attend` has warned of it
         # `_is_void` is set by `take_back`, after which no item is stored.
         self._closed, self._is_void = threading.Event(), False
         self._thread: threading.Thread | None = None
@@ -418,7 +416,7 @@ class Keeping:
     def note_side_effect(self, changed: str) -> None:
         """Record that items change something shared, so that a later job does not skip them."""
         if self._side_effects and not self._is_void:
-            self._side_effects, self._changed = None, changed
+            self._side_effects, self._untold_side_effect = None, changed
             self._shelves[0].writer.add(_SIDE_EFFECT, changed.encode(errors="replace"))
 
     def _look_for_side_effects(self, force: bool) -> None:
@@ -463,8 +461,8 @@ class Keeping:
     def attend(self) -> None:
         """Warn once if the items change what they share, and once if the store can no longer be written to."""
         self._look_for_side_effects(force=False)
-        if changed := self._changed:
-            self._changed = ""
+        if changed := self._untold_side_effect:
+            self._untold_side_effect = ""
             if not self._reuses:
                 warn(ParallelWarning(words.side_effect(changed)))
         if not self._has_told_of_disk and (error := self._shelves[0].writer.error or self._shelves[1].writer.error):

@@ -32,7 +32,8 @@ class SideEffects:
         if not self._budget.begin(force):
             return None
         names = [name for home, name, first in self._assigned if not same_value(home.get(name, _UNSET), first)]
-        names += [name for name, each, size in self._queues if each.qsize() > size]  # a pool's only shrinks for a while
+        # Only growth counts, since a queue that lends out connections is shorter while they are in use.
+        names += [name for name, each, size in self._queues if each.qsize() > size]
         names += [str(label) for _, label in self._watch.changed()]
         self._budget.end()
         return names[0] if names else None

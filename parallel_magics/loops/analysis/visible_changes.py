@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,7 +11,7 @@ from parallel_magics.transfer.adapters.instances import peek_attributes
 from parallel_magics.transfer.callees import Callees
 from parallel_magics.transfer.kinds import ATOMS
 from parallel_magics.transfer.names import Names, names_in
-from parallel_magics.transfer.origin import code_of, is_users
+from parallel_magics.transfer.origin import closure_of, code_of, is_users
 from parallel_magics.transfer.tracking.changes import Watch
 
 
@@ -82,8 +81,4 @@ def _cells(function: FunctionType) -> dict[str, Any]:
 
 def _outer_values(function: FunctionType) -> dict[str, Any]:
     """Return the value of each global, and each variable of a closure, that the function reads."""
-    found = {name: function.__globals__.get(name) for name in names_in(code_of(function)).read}
-    for name, cell in _cells(function).items():
-        with suppress(ValueError):  # it has no value yet
-            found[name] = cell.cell_contents
-    return found
+    return {name: function.__globals__.get(name) for name in names_in(code_of(function)).read} | closure_of(function)

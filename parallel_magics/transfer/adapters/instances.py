@@ -21,6 +21,7 @@ from parallel_magics.transfer.origin import is_users
 from parallel_magics.transfer.recipes import Recipe
 
 _MOST_OBJECTS = 100_000  # keys of their own would take too much memory for more
+_HEAP_TYPE = 1 << 9  # the flag of a class that is made at run time, as by a `class` statement
 _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
 
 
@@ -28,7 +29,7 @@ _PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__", "_
 def _is_plain(cls: type) -> bool:
     """Return whether this is a class of the user's with no slots, no built-in base and the usual attribute lookup."""
     bases = cls.__mro__[:-1]
-    is_python = all(base.__flags__ & 1 << 9 and not vars(base).get("__slots__") for base in bases)
+    is_python = all(base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") for base in bases)
     is_usual = cls.__getattribute__ is object.__getattribute__  # type: ignore[comparison-overlap]
     return is_users(cls) and is_python and is_usual and bool(cls.__dictoffset__)
 
