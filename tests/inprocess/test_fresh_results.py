@@ -341,11 +341,12 @@ def test_every_item_runs_again_if_what_a_cache_has_read_changes(notebook, use, i
     assert results[0] == results[1] and [value for value, _ in results[2]] == ["bb"] * 6
 
 
+@pytest.mark.parametrize("setting", ["lang", "station_id"])
 @pytest.mark.parametrize("table", ["params", "headers"])
-def test_an_item_runs_again_if_a_clients_settings_change_but_not_its_key(notebook, table):
+def test_an_item_runs_again_if_a_clients_settings_change_but_not_its_key(notebook, table, setting):
     pytest.importorskip("requests")
     notebook.run("import requests\nclient, made = requests.Session(), []\ndef step(n): return client and os.urandom(8)")
-    for name, value in ("lang", "en"), ("api_key", "0123456789abcdef"), ("lang", "de"):
+    for name, value in (setting, "en"), ("api_key", "0123456789abcdef"), (setting, "de"):
         notebook.run(f"client.{table}[{name!r}] = {value!r}\nmade += pm.map(step, [0], keep='k', io=2)")
     notebook.run("assert made[0] == made[1] != made[2]")
 

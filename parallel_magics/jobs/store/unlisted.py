@@ -16,7 +16,11 @@ from parallel_magics.jobs.store.secrets import may_be_secret
 from parallel_magics.transfer.adapters import cpython
 
 _MOST_ENTRIES = 16  # a function with more entries remembers the answers for items, and does not load their data
-_OF_THE_CONNECTION = re.compile(r"user-agent|accept-encoding|connection|.*(signature|nonce|timestamp|[-_]id)", re.I)
+# These differ from one kernel to the next, and do not affect a server's answer.
+_OF_THE_CONNECTION = re.compile(
+    r"user-agent|accept-encoding|connection|.*(signature|nonce|timestamp|(request|trace|session|correlation)[-_]id)",
+    re.I,
+)
 
 
 def digests_of(seen: Seen) -> dict[str, bytes]:
