@@ -189,6 +189,15 @@ class LoopFeed(Feed):
         again = sources.twin_of(source) if isinstance(source, Iterator) else None
         return list(itertools.islice(again or source, index - first, None))
 
+    def rest_of_range(self) -> range | None:
+        """Return the items that are yet to be taken, if the input is a range. The caller may take them from there."""
+        return None if self._range is None else self._range[self.taken :]
+
+    def catch_up_with_range(self) -> None:
+        """Move the reader past the items that have been taken from `rest_of_range`."""
+        if (rest := self.rest_of_range()) is not None:
+            self.reader = ItemReader(iter(rest))
+
     @property
     def can_read_afresh(self) -> bool:
         """Whether `read_afresh` will work, which a loop needs if it may change rows that it has yet to read."""
@@ -225,7 +234,7 @@ class LoopFeed(Feed):
     def release(self) -> None:
         """Drop all references to the input and to the plan, permanently."""
         super().release()
-        self._reread = None
+        self._reread = self._range = None
         self.reach, self._twin, self.generators = Reach(), None, []
         self.forget_plan()
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from parallel_magics.backends.kernel import KernelRun, LeavesLoop
@@ -23,12 +23,13 @@ from parallel_magics.loops.planning.templates import fill
 from parallel_magics.loops.runtime import threads
 from parallel_magics.loops.runtime.loop import Loop
 from parallel_magics.loops.runtime.playback import SERIAL_AFTER
+from parallel_magics.loops.runtime.stretches import FromIterator, FromRange, Stretch
 from parallel_magics.options import Options
 from parallel_magics.pool import interrupts
 
 _STRETCH_SECONDS = 0.005
 _FRESH_STRETCH_SECONDS = 0.0005  # a batch keeps its items alive, and an iterator's items may be large
-_LONGEST_STRETCH = 8192
+_LONGEST_STRETCH = 32_768
 _WORTH_A_TRY = 0.5  # seconds of remaining work for which workers are tried again
 _SLOWER = Setback("its items have become slow enough for workers", is_about_speed=True)
 
@@ -94,7 +95,7 @@ class PlainLoop(KernelRun):
         self.run, self.program, self.broke = self, object(), False
         self._loop, self._inner_jobs, self._started = loop, loop.hooks.jobs, time.perf_counter()
         self._inside = False  # the latest iteration has not come to its end
-        self._stretch: list[Any] = []  # the current batch: items that have started, and are not in the ledger yet
+        self._stretch: Stretch | None = None  # the current batch, whose items are not in the ledger yet
         # Whether the user has been warned that the kernel runs the loop, and the reason why it does.
         self._has_told, self._cause = False, loop.setback
 
@@ -166,11 +167,14 @@ class PlainLoop(KernelRun):
         try:
             self._run_stretches()
         except BaseException as error:
-            if self._stretch:
-                self._blame(error)
+            stretch, self._stretch = self._stretch, None
+            if begun := stretch and stretch.begun():
+                self._blame(error, begun)
             self.raise_if_cancel(error)
             if not (isinstance(error, Exception) and self.failure):
                 raise
+        finally:
+            self._loop.feed.catch_up_with_range()
 
     def _run_stretches(self) -> None:
         """Run the remaining items in batches, until the loop ends or the run stops."""
@@ -178,11 +182,12 @@ class PlainLoop(KernelRun):
         if not site.comprehension:
             self.broke = self._function(itertools.chain.from_iterable(self._stretches()))
         elif comprehensions.must_run_whole(site.comprehension):
-            self._function(itertools.filterfalse(self._stretch.append, self._items()))
+            self._stretch = stretch = FromIterator(self._items(), None)
+            self._function(stretch.items)
             self._enter_stretch(is_last=True)
         else:  # one comprehension for each batch, so that an error loses the values of one batch at most
-            for stretch in self._stretches():
-                self._function(stretch)
+            for items in self._stretches():
+                self._function(items)
         if self.broke:
             self._enter_stretch(is_last=False)
             self.stop(self.ledger.position, None)
@@ -210,13 +215,14 @@ class PlainLoop(KernelRun):
         items, count, slow_seconds, loop = self._items(), 1, 0.0, self._loop
         target = _STRETCH_SECONDS if self.feed.stored else _FRESH_STRETCH_SECONDS
         while not self.is_over():
-            turns, started = [items] * count, time.perf_counter()
-            interrupts.checkpoint(turns.clear)  # an interrupt ends the batch after the running iteration
-            loop.hooks.on_tick = turns.clear
-            yield itertools.filterfalse(self._stretch.append, map(next, turns))
-            is_last, count = len(self._stretch) < len(turns), len(self._stretch) or 1
+            numbers, started = loop.feed.rest_of_range(), time.perf_counter()
+            self._stretch = stretch = FromIterator(items, count) if numbers is None else FromRange(numbers, count)
+            interrupts.checkpoint(stretch.cut)  # an interrupt ends the batch after the running iteration
+            loop.hooks.on_tick = stretch.cut
+            yield stretch.items
+            count = len(stretch.begun()) or 1
             each, loop.replay_buffer.made = (time.perf_counter() - started) / count, []
-            self._enter_stretch(is_last)
+            self._enter_stretch(stretch.has_met_end())
             slow_seconds = slow_seconds + each * count if each > loop.share_above else 0.0
             left = slow_seconds if self.feed.total is None else each * (self.feed.total - self.feed.taken)
             if slow_seconds > max(0.05, 1.5 * each) and left > max(_WORTH_A_TRY, 1.5 * each):
@@ -227,18 +233,18 @@ class PlainLoop(KernelRun):
 
     def _enter_stretch(self, is_last: bool) -> None:
         """Record the current batch's items in the ledger as done."""
-        count, self._stretch = len(self._stretch), []
+        count, self._stretch = len(self._stretch.begun()) if self._stretch else 0, None
         self.ledger.skip(count)
         if is_last:
             self.feed.reader.note_end()
             self.feed.ended = True
 
-    def _blame(self, error: BaseException) -> None:
-        """Attribute an error to the last item of the current batch, which was running.
+    def _blame(self, error: BaseException, items: Sequence[Any]) -> None:
+        """Attribute an error to the last of the items that a batch has begun, which was running.
 
         A comprehension has lost the values of the batch's other items too, so those stay unfinished.
         """
-        items, self._stretch, ledger = self._stretch, [], self.ledger
+        ledger = self.ledger
         index, item = ledger.position + len(items) - 1, items[-1]
         if not self._loop.site.container:
             ledger.skip(len(items) - 1)
