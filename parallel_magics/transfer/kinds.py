@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from itertools import chain
 from types import EllipsisType, NoneType
 from typing import Any, TypeVar
@@ -76,9 +76,12 @@ def numpy_nan() -> object:
     return getattr(sys.modules.get("numpy"), "nan", _values)
 
 
-def all_flat(objects: Collection[object], depth: int = 4) -> bool:
-    """Return whether all objects are immutable values or tuples of them, which plain `pickle` sends correctly."""
-    types = set(map(type, objects))
+def all_flat(objects: Collection[object], depth: int = 4, besides: Set[type] = frozenset()) -> bool:
+    """Return whether all objects are immutable values or tuples of them, which plain `pickle` sends correctly.
+
+    Objects of the types `besides` are not considered, unless they are inside a tuple.
+    """
+    types = set(map(type, objects)) - besides
     if float in types and "numpy" in sys.modules and id(numpy_nan()) in map(id, objects):
         return False
     if types <= _values:
@@ -87,7 +90,7 @@ def all_flat(objects: Collection[object], depth: int = 4) -> bool:
         return False
     if tuple not in types:
         return True
-    tuples: Any = objects if len(types) == 1 else [obj for obj in objects if type(obj) is tuple]
+    tuples: Any = objects if len(types) == 1 and not besides else [obj for obj in objects if type(obj) is tuple]
     return all_flat(list(chain.from_iterable(tuples)), depth - 1)
 
 

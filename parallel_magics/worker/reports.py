@@ -108,7 +108,7 @@ class Reporter:
         if first >= stop:
             return None
         values = work.values[work.end_of(first) : work.end_of(stop)]
-        if all_flat(values):
+        if all_flat(values, besides=work.own_types):
             return pack_flat(values)
         session = self._session
         self.lane.set_packing(True)  # stays set if pickling kills the process, which shows the kernel the cause

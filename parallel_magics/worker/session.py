@@ -4,7 +4,7 @@ import builtins
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
@@ -44,6 +44,7 @@ class ChunkResults:
     ready: int = 0  # how many items the reporter thread may send; a block's last item waits for its figures
     cutoff: int = sys.maxsize  # caps `done`, since an item that swallows an interrupt has not finished
     checked: int = 0  # items covered by the last check for lost changes; -1 while an earlier chunk's are unchecked
+    own_types: Set[type] = frozenset()  # the task's own constants among `values`, which plain `pickle` can send
     as_copies: bool = False  # send items back by value, not as the originals
 
     @property

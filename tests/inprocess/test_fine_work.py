@@ -167,3 +167,24 @@ def test_statements_that_do_not_need_each_other_run_side_by_side(notebook):
 )
 def test_statements_give_the_serial_answer(notebook, cell):
     compare(notebook, RUN, cell, "low, high, log", raises="TypeError" if "None" in cell else None)
+
+
+@pytest.mark.parametrize("form", ["[row(n) for n in range(40)]", "list(map(row, range(40)))"])
+@pytest.mark.parametrize("result", ["shared", "[shared, n]", "shared[:]"])
+def test_elements_that_a_later_item_changes(notebook, form, result):
+    setup = f"""
+        shared = [0]
+        def row(n):
+            time.sleep(0.004)
+            getattr(shared, "__setitem__")(0, n)
+            return {result}
+    """
+    compare(notebook, setup, f"out = {form}", "out, [each is shared for each in out]")
+
+
+@pytest.mark.parametrize("numbers", ["range(90_000)", "range(90_000, 0, -3)"])
+def test_a_quick_loop_over_a_range_stops_and_resumes_at_the_right_number(notebook, numbers):
+    notebook.run("seen, bad = [], 60_000")
+    notebook.parallel(f"for n in {numbers}:\n    seen.append(n + 0 // (n - bad))", raises="ZeroDivisionError")
+    notebook.run(f"assert n == bad and seen == list({numbers}[: {numbers}.index(bad)])")
+    notebook.run(f"bad = -1\npm.last_job().resume()\nassert seen == list({numbers})")

@@ -14,6 +14,7 @@ from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.runtime import finals
 from parallel_magics.loops.runtime.program import Program
+from parallel_magics.loops.worker.history import Mark
 from parallel_magics.loops.worker.task import HELPERS, unwrap
 from parallel_magics.options import LoopOptions, Options
 from tests.inprocess.test_generated_loops import indented
@@ -102,7 +103,7 @@ def run_shuffled(source, dice):
     records = {n: tried(program, dice.choice(workers), n) for n in dice.sample(range(len(ITEMS)), len(ITEMS))}
     record = deque(each for index in sorted(records) for each in records[index])
     bind = functools.partial(finals.bind, kernel)
-    FunctionType(program.kernel(list), kernel)(ITEMS, record.popleft, record.popleft, bind, unwrap)
+    FunctionType(program.kernel(list), kernel)(ITEMS, record.popleft, record.popleft, bind, unwrap, Mark.UNSET)
     return kernel, plan.work
 
 

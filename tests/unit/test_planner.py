@@ -228,3 +228,8 @@ def test_a_value_is_known_to_be_mutable_without_being_read():
     reads = []
     assert is_immutable((1, frozenset({"a", (2.0, None)})))
     assert not is_immutable((1, ([],))) and not is_immutable((Unread(),)) and not reads
+
+
+def test_a_step_needs_no_snapshot_if_the_list_that_it_runs_through_is_complete():
+    assert not plan_of("for y in [slow(x) for _ in items]:", "    out.append(y)").careful
+    assert plan_of("for y in slow(x):", "    out.append(y)").careful

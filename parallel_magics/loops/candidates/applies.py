@@ -33,7 +33,8 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that a second pass of pandas takes the same path
-_TIMED_THROUGHOUT = 16e-6  # seconds of a call that is worth timing every time; timing adds a few hundredths
+_TIMED_THROUGHOUT = 8e-6  # seconds of a call that is worth timing every time; timing adds a twentieth
+_ANSWERING = 1.5e-6  # the further seconds that a call must take, to repay collecting its argument and answering it
 _OWN_KEYWORDS = ("func", "arg")  # the keywords by which pandas takes the user's function
 
 
@@ -256,12 +257,12 @@ class Calls:
         left = max(1, self._total() - done)
         is_probing = self._is_probing(argument)
         is_worth = not (is_probing or candidate.is_alone) and warm_up.is_worth_a_job(
-            left, done if self._by_rows else argument
+            left, done if self._by_rows else argument, _ANSWERING
         )
         if not (is_worth and candidate.has_workers(warm_up, left) and self._start(argument, more, keywords)):
             # Later calls may be slower, so timing goes on for as long as it costs little beside the calls themselves.
             patience = (done + left) * min(1, warm_up.each / _TIMED_THROUGHOUT)
-            is_hopeless = candidate.why or (done > max(256, patience) and warm_up.seconds < done * LEAST_ITEM / 2)
+            is_hopeless = candidate.why or (done > max(256, patience) and warm_up.seconds < done * LEAST_ITEM)
             if not is_hopeless and (done < max(_MOST_KEPT, patience) or warm_up.is_waiting):
                 self._stretch, self._seconds = warm_up.next_stretch(left), 0.0
                 self._due = done + self._stretch

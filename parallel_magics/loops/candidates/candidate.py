@@ -414,6 +414,8 @@ class CandidateLoop(Inert):
                 deque(items, maxlen=0)  # the job reads a second iterator over the same items
                 yield _Stretch(False, (yield from self._drive(job, warm_up)))
                 return
+        if total is None:
+            warm_up.note_end_in_last_batch()
 
     @contextmanager
     def _head_start(

@@ -15,9 +15,13 @@ from parallel_magics.transfer.kinds import all_flat, dataframe_types
 from parallel_magics.transfer.tracking import trees
 from parallel_magics.worker.environment.rng import Generator, GeneratorStates
 
-LEAST_ITEM = 5e-6  # seconds; a quicker item takes longer to send than to run
+LEAST_ITEM = 1.5e-6  # seconds; a quicker item takes longer to send than to run
+_TINY_ITEM = 1e-6  # seconds; timing would slow a loop of quicker items noticeably
+# Items that are quicker than this gain little each, so it takes this many seconds of work to repay a job.
+_FINE_ITEM, _LEAST_FINE_WORK = 5e-6, 0.7
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
-# The most objects in an item of builtin containers that is still cheap to send, and the seconds that each adds.
+_LEAST_CONTAINER = 3.5e-6  # the same for an item of builtin containers, which go in bulk
+# The most objects in such an item that is still cheap to send, and the seconds that each adds.
 _FEW_OBJECTS, _OBJECT_SECONDS = 32, 3e-7
 _LEAST_DATAFRAME = 1e-3  # like `LEAST_ITEM`, for a pandas group, window or row
 _LEAST_READING = 2e-5  # seconds; an iterable that gives an item sooner cannot be timed by one call
@@ -33,7 +37,7 @@ _LEAST_SAMPLE = 0.001  # seconds; a shorter timing is not trusted
 # The longest expected pause, such as a garbage collection. A shorter batch counts as slow only if the previous one was
 # slow too.
 _LONGEST_PAUSE = 0.1
-_VALUE_SECONDS = 2e-6  # the time to bring even the simplest value from a worker into a result
+_VALUE_SECONDS = 5e-7  # the time to bring even the simplest value from a worker into a result
 _TIMES_PICKLING = 4  # a value is tracked, pickled, sent and opened
 _MOST_UNTRIED = 100_000  # the most items that skip the warm-up for `keep`; more are likely quick, and slow to save
 _LONGEST_STRETCH = 1 << 20  # the most items in one batch
@@ -45,10 +49,10 @@ def _least_for(item: object, is_stored: bool) -> float:
     Containers go in bulk only if they are stored, since a generator may change one before it gives the next.
     """
     if all_flat([item]):
-        return LEAST_ITEM
+        return min(_FINE_ITEM, LEAST_ITEM + _OBJECT_SECONDS * len(item)) if type(item) is tuple else LEAST_ITEM
     if is_stored and (found := trees.survey([item])) and found.is_builtin and len(found.objects) <= _FEW_OBJECTS:
         members = sum(map(len, found.objects))
-        return LEAST_ITEM + _OBJECT_SECONDS * (len(found.objects) + max(0, members - _FEW_OBJECTS))  # sent in bulk
+        return _LEAST_CONTAINER + _OBJECT_SECONDS * (len(found.objects) + max(0, members - _FEW_OBJECTS))
     parts = item if type(item) is tuple else (item,)
     return _LEAST_DATAFRAME if any(isinstance(part, dataframe_types()) for part in parts) else _LEAST_OBJECT
 
@@ -148,6 +152,7 @@ class WarmUp:
         # The items timed so far, their total time, and the estimated seconds of one item.
         self.done, self.seconds, self.each = 0, 0.0, costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)
         self._stretch = 0  # the number of items in the last batch
+        self._earlier = costs.tried, costs.latest  # these estimates as they were before the last batch
         self.is_waiting = False  # the workers are not ready, so the next decision comes soon
 
     def timed(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -165,16 +170,22 @@ class WarmUp:
         """Record that a batch of `count` items took this long, including the reading of all but its first."""
         seconds = max(seconds / 100, seconds - (count - 1) * self._costs.reading)
         self.done, self.seconds, self._stretch = self.done + count, self.seconds + seconds, count
+        self._earlier = self._costs.tried, self._costs.latest
         before, self._costs.latest = self._costs.latest, max(seconds, 1e-9) / count
         self.each = min(before, self._costs.latest) if seconds < _LONGEST_PAUSE else self._costs.latest
         self._costs.tried, self._costs.most_items = self.each, max(self._costs.most_items, self.done)
         if self.each >= LEAST_ITEM:
             self._costs.spent += seconds
 
+    def note_end_in_last_batch(self) -> None:
+        """Discard the last batch's timing, since an input of unknown length has ended somewhere inside it."""
+        if self._stretch > 1:
+            self._costs.tried, self._costs.latest = self._earlier
+
     def next_stretch(self, left: int | None) -> int:
         """Return how many items to run before the next decision."""
         is_nearly_over = left and self.done > 64 and left * self._costs.latest < _LEAST_SAMPLE
-        is_tiny = self._costs.latest < LEAST_ITEM / 5
+        is_tiny = self._costs.latest < _TINY_ITEM
         longest = max(16, left // (2 if is_tiny else 4)) if left and not is_nearly_over else _LONGEST_STRETCH
         timely = max(0.005, 0 if self.is_waiting else self.seconds / 4) / self._costs.latest if self.done else math.inf
         return max(1, int(min((16 if is_tiny else 4) * self._stretch, longest, timely)))
@@ -186,12 +197,13 @@ class WarmUp:
     @property
     def is_hopeless(self) -> bool:
         """Whether so many items have been so quick that timing can stop."""
-        return self.done >= 10_000 and self.each < LEAST_ITEM / 5
+        return self.done >= 10_000 and self.each < _TINY_ITEM
 
-    def is_worth_a_job(self, left: int | None, item: object) -> bool:
+    def is_worth_a_job(self, left: int | None, item: object, answering: float = 0.0) -> bool:
         """Return whether the `left` remaining items are worth a job.
 
-        For an input of unknown length, assume that as much work remains as has been done.
+        For an input of unknown length, assume that as much work remains as has been done. `answering` is how much
+        longer an item must take because its result has to pass through a library.
         """
         if self._costs.is_to_keep and (left or 0) <= _MOST_UNTRIED:
             return True
@@ -199,12 +211,15 @@ class WarmUp:
             return self.each >= _LEAST_WAIT and (left is None or left + self.done > 1)
         if self.each < LEAST_ITEM or self._costs.has_large_results or (left is not None and left < 2):
             return False
-        self._costs.least_item = _least_for(item, self._costs.is_stored)
+        self._costs.least_item = _least_for(item, self._costs.is_stored) + answering
         if self.each < max(self._costs.least_item, self._costs.reading * _LEAST_SHARE):
             return False
+        work = self.seconds if left is None else self.each * left
+        if self.each < _FINE_ITEM and work < _LEAST_FINE_WORK:
+            return False
         if not self.done:
-            return left is not None and self._costs.is_enough(self.each * left)
+            return left is not None and self._costs.is_enough(work)
         may_be_warming_up = self.done == 1 and (left or 0) > 64 and self._costs.each is None
         if self.seconds < _LEAST_SAMPLE or may_be_warming_up:
             return False
-        return self._costs.is_enough(self.seconds if left is None else self.each * left)
+        return self._costs.is_enough(work)

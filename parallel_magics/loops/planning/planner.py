@@ -328,13 +328,18 @@ def _mark_settled(nodes: list[Any], effects: Effects, changes_later: bool) -> No
         elif isinstance(node, ast.For | ast.While):  # its next pass follows each of its statements
             again = [*node.body, node.test if isinstance(node, ast.While) else node.target]
             source = getattr(node, "iter", None)
-            lazy = source is not None and (
-                effects.has_generators or not all(map(effects.is_pure_call, calls_in(source)))
-            )
+            lazy = source is not None and _may_change_between_items(source, effects)
             _mark_settled(children(node), effects, changes_later or lazy or any(_changes(n, effects) for n in again))
         elif not isinstance(node, ast.expr):
             _mark_settled(children(node), effects, changes_later)
         changes_later = changes_later or _changes(node, effects)
+
+
+def _may_change_between_items(source: ast.expr, effects: Effects) -> bool:
+    """Return whether an inner loop's iterable may run code that changes an object, after it has given an item."""
+    if isinstance(source, ast.ListComp):  # it has run to its end before the loop gets its first item
+        return False
+    return effects.has_generators or not all(map(effects.is_pure_call, calls_in(source)))
 
 
 def _changes(node: ast.AST, effects: Effects) -> bool:

@@ -26,7 +26,7 @@ WORKER_PARAMETERS = (
     "items, start, running, values, send, close, end, "
     "drain, unwrap, Exception, raised, UNSET, GONE, IN_KERNEL, lookup, settle, writes, enumerate, len"
 )
-KERNEL_PARAMETERS = "items, step, get, bind, unwrap"
+KERNEL_PARAMETERS = "items, step, get, bind, unwrap, UNSET"
 ITEMS = "_pm_plain_items"  # the variable that holds the items of a loop that runs as plain Python
 READ = "_pm_read"  # the variable that holds the replay buffer's `read`
 
@@ -163,6 +163,11 @@ for _pm_running[0], TARGET in _pm_enumerate(_pm_items, _pm_start):
     return function_code(parameters, plan.bound, statements, loop, filename)
 
 
+def _binding(name: str) -> str:
+    """Return source text that gives a variable the record's next value, unless the worker had not assigned it."""
+    return f"if (_pm_got := _pm_get()) is not _pm_UNSET: _pm_bind({name!r}, _pm_got)"
+
+
 def kernel_code(
     plan: Plan, filename: str, hooks: Callable[[list[ast.stmt]], list[ast.stmt]] = list, own: Collection[str] = ()
 ) -> CodeType:
@@ -177,7 +182,7 @@ def kernel_code(
         lines += ["_pm_prelude = _pm_get()"] * (step.prelude is not None)
         for name in exports(step, plan):
             sure = (name in step.assigned and name not in plan.deleted) or name.startswith("_pm_slot")
-            lines.append(f"{name} = _pm_get()" if sure else f"_pm_bind({name!r}, _pm_get())")
+            lines.append(f"{name} = _pm_get()" if sure else _binding(name))
         lines.append("if not _pm_skip:\n  STATEMENT" if skips else "STATEMENT")
         templates = {
             ast.Continue: "_pm_skip = True; continue",
@@ -186,7 +191,7 @@ def kernel_code(
         statements = hooks([copied(step.kernel)]) if step.cost else [step.kernel]
         branches.append(fill("\n".join(lines), step, STATEMENT=_redirect(statements, templates)))
     if plan.handed_over:
-        branches.append(fill("\n".join(f"_pm_bind({name!r}, _pm_get())" for name in plan.handed_over), loop))
+        branches.append(fill("\n".join(map(_binding, plan.handed_over)), loop))
     template = """
 _pm_broke = False
 for TARGET in _pm_items:

@@ -8,7 +8,7 @@ from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.jobs.run import Setback
 
 _FORGIVEN_SECONDS, _FORGIVEN_SHARE = 0.01, 0.03  # a smaller loss is not worth ending a run for
-_ITERATION_SECONDS = 8e-7  # what a worker's code adds to each iteration, which is too little to time as it happens
+_ITERATION_SECONDS = 3e-7  # what a worker's code adds to each iteration, which is too little to time as it happens
 
 
 class _Reading(NamedTuple):

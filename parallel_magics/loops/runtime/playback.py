@@ -69,7 +69,8 @@ class Playback:
         self._variables = variables = loop.variables
         self._function = threads.completing(variables.function(program.kernel(loop.with_hooks)))
         self._inner_jobs = loop.hooks.jobs
-        self._helpers = functools.partial(finals.bind, variables if variables.cells else variables.namespace), unwrap
+        bind = functools.partial(finals.bind, variables if variables.cells else variables.namespace)
+        self._helpers = bind, unwrap, Mark.UNSET
         self.position = run.ledger.position  # the iterations before this one have been applied
         self.broke = False
         self.in_iteration = False  # an exception has stopped iteration `position`

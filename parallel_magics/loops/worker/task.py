@@ -40,6 +40,7 @@ _TIMED_STEPS = 8
 _DRAINED_STEPS, _DRAIN_SECONDS = 1000, 2e-4
 _EARLIER_FAILURES = 3  # failures kept besides the latest, since the kernel may not have asked about them yet
 _SMALL = frozenset({int, float, bool, str, type(None), Mark})
+_MARKS = frozenset({Mark})
 _FLAT_ARRAY = b"\0parallel_magics array"
 
 
@@ -92,7 +93,7 @@ def _give_and_raise(cut: Raised) -> Iterator[Any]:
 
 def drain(value: Any) -> Any:
     """Read an iterator into a list, so that its work is done in the worker. Return any other value as it is."""
-    if not isinstance(value, Iterator):
+    if type(value) in _SMALL or not isinstance(value, Iterator):  # the first test is five times as quick
         return value
     given: list[Any] = []  # after an error, `raised` finds this in the traceback
     given.extend(value)
@@ -226,7 +227,7 @@ class _LoopRunner:
 
     def begin(self, work: ChunkResults) -> None:
         """Prepare the arguments of the loop's function for a new chunk."""
-        self._work, work.ends = work, []
+        self._work, work.ends, work.own_types = work, [], _MARKS
         exact = self._task.careful or work.mutable or self._session.journal
         histories = self._histories.items()
         may_be_in_kernel = work.mutable or self._session.journal
