@@ -180,8 +180,7 @@ class Loop:
         if self.memo and (program := self.memo.recall(facts, self.feed.reach)):
             self.check(program, facts)
             foresight.check_input(program.plan, self.feed, self.variables, options)
-            if program.files_held_open:  # the same variables may now hold other files
-                program.files_held_open = stale.files_held_open(program.plan, facts)
+            program.files_held_open = stale.files_held_open(program.plan, facts)  # these may be other files by now
             return program
         sites.check(self.site, self.variables, options)
         if self.is_explicit and self.hooks.prefers_inner_loop(self, options):

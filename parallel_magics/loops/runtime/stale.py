@@ -54,7 +54,9 @@ def files_held_open(plan: Plan, facts: Facts) -> list[str]:
     """Return a pattern for the path of each file that the kernel's side holds open, and may write to."""
     receivers = _receivers_of_output()
     paths = [each.baseFilename for each in receivers if isinstance(each, logging.FileHandler)]
-    for each in [*receivers, *_held_by(receivers), *_objects_of_kernel(plan, facts, _code_of_kernel(plan, facts))]:
+    held = [part for each in receivers for part in attributes_of(each).values()]
+    used = [] if plan.only_gathers else _objects_of_kernel(plan, facts, _code_of_kernel(plan, facts))
+    for each in [*receivers, *held, *used]:
         if isinstance(each, io.IOBase):
             with suppress(AttributeError, TypeError, ValueError):  # it is closed, or has no path
                 paths += [os.fsdecode(each.name)] if each.writable() else []  # type: ignore[attr-defined]
