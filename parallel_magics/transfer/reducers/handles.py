@@ -42,7 +42,7 @@ def reduce_file(file: Any) -> Recipe | None:
         raise Refused("a stream that is not a plain file")
     text = (file.encoding, file.errors) if isinstance(file, io.TextIOWrapper) else None
     if file.closed:
-        return _closed_file, (raw.name, text)
+        return _closed_file, (raw.name, raw.mode, text and (*text, getattr(file, "mode", raw.mode)))
     if file.writable():
         raise Refused(f"a file open for writing ({raw.name!r})")
     path = _path_of(file)
@@ -53,9 +53,17 @@ def reduce_file(file: Any) -> Recipe | None:
     return _reopen_file, (path, raw.name, position, text, cpython.newline_mode(file) if text else None)
 
 
-def _closed_file(name: str, text: object) -> Any:
-    """Return a closed file object with this name, without touching the file itself."""
-    with _reopen_file(os.devnull, name, 0, ("utf-8", "strict") if text else None, None) as file:
+def _closed_file(name: str, mode: str, text: tuple[str, str, str] | None) -> Any:
+    """Return a closed file object with this name and mode, without touching the file itself.
+
+    `text` has the encoding, the error handler and the mode of a text file.
+    """
+    with open(os.open(os.devnull, os.O_RDWR), mode) as binary:
+        file: Any = binary
+        file.raw.name = name
+        if text:
+            file = io.TextIOWrapper(file, *text[:2])
+            file.mode = text[2]
         return file
 
 
