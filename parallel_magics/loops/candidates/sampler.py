@@ -28,6 +28,7 @@ from parallel_magics.system.pauses import forget_wakings, pause, stretched
 _INTERVAL, _IDLE_TICKS = 0.05, 40  # seconds between samples, and ticks without a cell before the thread sleeps
 _LONGEST, _LONGEST_AT_FIRST_ITEM = 2.0, 0.5  # the most seconds between samples, while the GIL is hard to get
 _SLOW = 0.3  # seconds in the kernel below which a cell needs no explanation
+_UNHOOKED = "its loop is in a class's body, or uses something such as `:=`, `while ... else` or `eval`"
 
 
 class _Line(NamedTuple):
@@ -156,7 +157,7 @@ class Sampler:
         stack, callee = list[_Line](), ""
         for frame in itertools.takewhile(lambda each: each is not self._outside, frames):
             if frame.f_globals is self._namespace:
-                stack, callee = [_Line(frame.f_code, frame.f_lineno or 0, callee), *stack], ""
+                stack, callee = [_Line(frame.f_code, _line_of(frame), callee), *stack], ""
             elif not is_ours(frame):
                 callee = f"{str(frame.f_globals.get('__name__')).partition('.')[0]}'s `{frame.f_code.co_qualname}`"
             else:
@@ -196,7 +197,10 @@ class Sampler:
                     "With `%%parallel --io N`, N items wait at a time.",
                 )
             elif found := self._loop_at(line, plain):
-                return found
+                around = slow[: slow.index(line)]
+                if not (outer := next(filter(self._is_in_unhooked_loop, around), None)):
+                    return found
+                line, why = outer, _UNHOOKED
             elif line.callee and line is not stack[-1]:
                 why, advice = f"{line.callee} makes the calls", "If they do not need each other, write a `for` loop."
             elif (names := SEES_FRAME.intersection(line.code.co_names)) and _is_in_loop(line):
@@ -208,7 +212,7 @@ class Sampler:
             elif candidate := next(self._candidates_at(line), None):
                 why, advice = candidate.reason[:2]
             elif outer := next((each for each in reversed(slow) if _is_in_loop(each)), None):
-                line, why = outer, "its loop is in a class's body, or uses something such as `:=`, `else` or `eval`"
+                line, why = outer, _UNHOOKED
             else:
                 why = "it has no loop that takes most of that time"
             return Cause(spent[line], _where(line), why, advice)
@@ -226,12 +230,23 @@ class Sampler:
                 return Cause(seconds, _where(line._replace(number=lines[0])), *candidate.reason[:2])
         return None
 
+    def _is_in_unhooked_loop(self, line: _Line) -> bool:
+        """Return whether the line is in a loop whose form has kept it from being a candidate loop."""
+        lines = (_lines_of(each) for each in self._search.candidates if each.filename == line.code.co_filename)
+        return _is_in_loop(line) and not any(line.number in each for each in lines)
+
     def _candidates_at(self, line: _Line) -> Iterator[CandidateLoop]:
         """Yield the candidate loops around this line that have run several items or been refused, outermost first."""
         for each in self._search.candidates:
             is_around = each.filename == line.code.co_filename and line.number in _lines_of(each)
             if is_around and (each.why or each.costs.most_items > 1):
                 yield each
+
+
+def _line_of(frame: FrameType) -> int:
+    """Return the line that a frame is at. The jump at the end of a loop may have none, so take the one before it."""
+    earlier = (line for start, _, line in frame.f_code.co_lines() if line and start <= frame.f_lasti)
+    return frame.f_lineno or [frame.f_code.co_firstlineno, *earlier][-1]
 
 
 def _lines_of(candidate: CandidateLoop) -> range:
