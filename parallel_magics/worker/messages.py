@@ -208,6 +208,7 @@ class Findings(NamedTuple):
     may_have_acted: bool = False
     has_acted_unseen: bool = False  # compiled code has made a write call, which nothing could undo
     bookkeeping: float = 0.0  # seconds spent on copying and checking items, over the whole job
+    has_large_temporaries: bool = False  # a loop's variable has had a value of which the worker can keep only a few
 
 
 class Initialized(NamedTuple):

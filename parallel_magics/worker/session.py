@@ -162,6 +162,7 @@ class Session:
         self.accesses = ItemAccesses(spec.checks, self.actions, self._note_wait)
         self.journal: ItemJournal | None = None
         self.bookkeeping = 0.0  # seconds of overhead: copying, checking and waiting
+        self.has_large_temporaries = False  # as in `Findings`
         self.runner: Runner | None = None
         self.unopened: list[tuple[Parcel, memoryview | None]] = []  # shared data that waits for a chunk to run
         self.away: dict[str, Any] = {}  # the job's variables, while another job uses the initializer's namespace
@@ -337,6 +338,7 @@ class Session:
             may_have_acted=self.actions.may_have_acted or bool(resident.built) or cuda_.has_started(),
             has_acted_unseen=self.actions.has_acted_unseen,
             bookkeeping=self.bookkeeping,
+            has_large_temporaries=self.has_large_temporaries,
         )
 
     def close(self) -> None:

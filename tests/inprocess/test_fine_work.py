@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from parallel_magics.backends.processes.run import PoolRun
 from parallel_magics.jobs.input.packets import Packet
 from parallel_magics.loops.runtime.payoff import Payoff
 from tests.inprocess.test_candidate_loops import SLOW, WARM_UP
@@ -188,3 +189,56 @@ def test_a_quick_loop_over_a_range_stops_and_resumes_at_the_right_number(noteboo
     notebook.parallel(f"for n in {numbers}:\n    seen.append(n + 0 // (n - bad))", raises="ZeroDivisionError")
     notebook.run(f"assert n == bad and seen == list({numbers}[: {numbers}.index(bad)])")
     notebook.run(f"bad = -1\npm.last_job().resume()\nassert seen == list({numbers})")
+
+
+SEARCHES = {
+    "by a result": "if value == 60_014",
+    "by a total": "total += value\n    if total > 900_000_000",
+    "by a value that differs each time": "stamps.append(stamp)\n    if len(stamps) == 30_000",
+}
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_over_quick_items_leaves_the_variables_as_python_does(notebook, in_bulk, name, is_large):
+    cell = f"""
+total, stamps = 0, []
+for n in range(10**9):
+    value, stamp, text = twice(n), time.perf_counter_ns(), {"{n: str(n)}" if is_large else "str(n)"}
+    if n % 7000 == 5: rare = (n, text)
+    {SEARCHES[name]}: break
+    late = text
+"""
+    shown = "n, value, text, rare, late, total, stamps[-1:] in ([], [stamp])"
+    with mock.patch.object(PoolRun, "set_window", autospec=True, side_effect=PoolRun.set_window) as spy:
+        assert not compare(
+            notebook, "def twice(n): return 2 * n if n % 9999 != 5000 else work(1, 0) * 2 * n", cell, shown
+        )
+    assert (max(call.args[1] for call in spy.call_args_list) > 64) is not is_large
+
+
+def test_a_slow_test_for_a_break_runs_in_workers(notebook):
+    cell = "for n in range(500):\n    if sum(k for k in range(100_000)) + n > 4_999_950_040: break"
+    told = notebook.run(f"%%parallel -n 2 --explain\n{cell}").stdout
+    assert "ahead" not in told and "it ends the loop" in told
+    compare(notebook, "", cell, "n")
+
+
+@pytest.mark.parametrize("wanted", [25, 99])
+@pytest.mark.parametrize("leave", ["break", "return i"])
+def test_the_else_of_a_found_loop_runs_only_if_nothing_left_it(notebook, leave, wanted):
+    setup = f"""
+        def find(wanted):
+            for i in range(40):
+                if work(i, 0.02) * 0 + i == wanted: {leave}
+            else:
+                return "none"
+            return i
+    """
+    assert compare(notebook, setup, f"found = find({wanted}), find({wanted})", "found") < 20
+
+
+@pytest.mark.parametrize("mode", ["w", "ab", "x+"])
+def test_a_closed_file_comes_back_with_its_mode(notebook, mode):
+    cell = f"for n in range(4):\n    with open(f'{{n}}.txt', {mode!r}) as file: work(n)"
+    assert not compare(notebook, "", cell, "file, file.mode, file.closed")

@@ -80,12 +80,19 @@ LOOPS = [
 ]
 
 
-@generated(0.5, st.sampled_from(LOOPS), st.integers(0, 2), bodies=bodies.filter(lambda body: "doubled" not in body))
-def test_generated_loop_in_a_function_equals_plain_exec(body, chunk, header, after):
-    start = "def run(total, best, a):\n    b, tmp = 2, [8]"
-    source = (
-        f"{start}\n    {header}\n{indented([body])}\n    return total, best, a, b, tmp, i, x\nanswer = run(1, 2, 3)"
-    )
+ENDINGS = ["", "", "\n    else: best = 'else'", "\n        if slow(x) > 3: break\n    else: return 'else', total"]
+
+
+@generated(
+    0.5,
+    st.sampled_from(LOOPS),
+    st.integers(0, 2),
+    st.sampled_from(ENDINGS),
+    bodies=bodies.filter(lambda body: "doubled" not in body),
+)
+def test_generated_loop_in_a_function_equals_plain_exec(body, chunk, header, after, ending):
+    start, end = "def run(total, best, a):\n    b, tmp = 2, [8]", "return total, best, a, b, tmp, i, x"
+    source = f"{start}\n    {header}\n{indented([body])}{ending}\n    {end}\nanswer = run(1, 2, 3)"
     compare(source, lambda namespace: searching(source, namespace, chunk, after))
 
 

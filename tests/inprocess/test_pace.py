@@ -86,6 +86,22 @@ def test_such_a_loop_goes_to_workers_again_when_its_items_become_slow(notebook):
     notebook.run("assert len(pids) == len(rows) and set(pids[pids.index(KERNEL):]) != {KERNEL}")
 
 
+def test_a_loop_whose_workers_only_make_its_data_comes_back_to_the_kernel(notebook):
+    notebook.run(
+        "def make(n): return os.getpid()\ndef step(state, pid): return time.sleep(0.0005) or [*state[-9:], pid]"
+    )
+    notebook.parallel(
+        "state = []\nfor n in range(3000):\n    state = step(state, make(n))\n    if not n: first = state"
+    )
+    notebook.run("assert first != [KERNEL] and state == [KERNEL] * 10")
+
+
+def test_a_search_that_ends_soon_starts_no_job_for_the_rest_of_its_range(notebook):
+    notebook.run("def find():\n  for n in range(10**9):\n    if sum(range(1000)) + n > 500_000: return n")
+    notebook.parallel("assert find() == 501")
+    notebook.run("assert pm.last_job() is before")
+
+
 def test_a_found_loop_whose_values_are_dear_to_send_starts_no_job(notebook):
     notebook.run("""
         def grow(n, base):
@@ -125,7 +141,9 @@ def test_a_functions_locals_never_stand_in_the_notebooks_namespace(notebook):
 REASONS = {
     "def rows():\n  for n in range(10):\n    yield time.sleep(0.05)\ndef run(): any(rows())": "a generator makes each",
     "import re\ndef run(): re.sub('a', lambda _: time.sleep(0.05) or '', 'a' * 10)": "re's `sub` makes the calls",
-    "def run():\n  for n in range(10):\n    if time.sleep(0.05): break\n  else: pass": "such as `:=`, `else`",
+    "def run(n=0):\n  while (n := n + 1) < 10: time.sleep(0.05)\n  else: pass": "such as `:=`, `while ... else`",
+    "def add(): return sum(k for k in range(10**6))\ndef run(): [v for n in range(20) if (v := add())]": "such as `:=`",
+    "def run():\n  for n in range(20_000_000):\n    if n < 0: print(n)": "line 2), in the kernel: its loop's first",
     "def run():\n  x = 0\n  for n in range(10): x = time.sleep(0.05 + x) or 0": "line 3 must run in order",
     "def run():\n  for row in map(time.sleep, [0.012] * 40): time.sleep(0.001)": "goes to its loop's iterable",
     "def nap(): time.sleep(0.05)\ndef run():\n  for n in range(10): nap(), locals()": "it calls `locals()`",

@@ -46,7 +46,8 @@ class CheckSettings:
     draws: KernelDraws | None = None  # None if the items get random numbers of their own
     kernel_files: KernelFiles = NO_FILES  # the files that ordered statements may use before a worker's code does
     may_pack_in_bulk: bool = False  # quick items may be packed together; changing one then costs a run
-    longest_block: int = 1  # quick items may share a block, if no random numbers depend on where blocks begin
+    # Returns how many quick items may share a block. That is 1 if random numbers depend on where blocks begin.
+    longest_block: Callable[[], int] = lambda: 1
     repeats: Repeat | None = None  # asks a worker to run one item twice, to reveal hidden random draws
     is_early: bool = False  # the kernel is still running an earlier item, whose writes are not tracked
 

@@ -65,6 +65,7 @@ class CheckedRun(PoolRun):
         self._verdicts: dict[str | None, Setback | None] = {}  # `_judge`'s latest answer for each changed variable
         self._settings, self._lessons, self.must_use_workers = settings, settings.lessons, settings.must_use_workers
         self._has_waited = False  # whether an item has blocked, perhaps on a server called by compiled code
+        self.has_large_temporaries = False  # whether any worker's `Findings` have said so
         self.comparison: comparison.Comparison | None = None
         caches = (each for each in workload.shared.variables.values() if type(each) is cpython.CACHED_FUNCTION)
         self._may_lack_settings = registries.may_lack_settings() or any(each.cache_info().currsize for each in caches)
@@ -301,6 +302,7 @@ class CheckedRun(PoolRun):
         first = min([first, *(each.report.start for each in self._unchecked.get(worker, ()))])
         self._bookkeeping[worker] = findings.bookkeeping
         self._has_waited |= findings.may_have_acted
+        self.has_large_temporaries |= findings.has_large_temporaries
         if findings.has_acted_unseen:
             self._acted_unseen.add(worker)
         if findings.lasting:
@@ -460,7 +462,7 @@ class CheckedRun(PoolRun):
         if self._lessons.patterns and self.item_seconds:  # each block sends back its generators' state
             self.feed.least_block = max(1, min(_LONGEST_BLOCK, int(_BLOCK_SECONDS / self.item_seconds)))
         elif seconds and not self._lessons.patterns:
-            longest = min(_LONGEST_BLOCK, self._settings.longest_block)
+            longest = min(_LONGEST_BLOCK, self._settings.longest_block())
             self.feed.least_block = max(1, min(longest, int(_QUICK_BLOCK_SECONDS / seconds)))
         is_quick = 0 < self.item_seconds < _QUICK_SECONDS and not (self._lasting or self._lessons.watches_each_item)
         self.feed.packs_in_bulk = self._settings.may_pack_in_bulk and is_quick

@@ -241,12 +241,12 @@ class PoolRun(Run):
     def _describe(self, index: int) -> str:
         return describe_item(index, self.ledger.packet_of(index).item(index))
 
-    def lift_window(self) -> None:
-        """Remove the limit on how many items may be ahead of the consumer.
+    def set_window(self, window: int | None) -> None:
+        """Change the limit on how many items may be ahead of the consumer, or remove it.
 
-        A loop calls this after its first item, once it no longer expects to discard what the workers do.
+        A loop does this once its first items have shown how far workers can safely run ahead.
         """
-        self._pace.window = None
+        self._pace.window = window
 
     def poll(self) -> None:
         """Read the workers' links without waiting, and keep the run going."""

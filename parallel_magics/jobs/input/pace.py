@@ -1,5 +1,6 @@
 """Decides how many items go in a chunk, and how far a job reads ahead of its consumer."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -70,9 +71,10 @@ class Pace:
     def largest_block(self) -> int | None:
         """The most items in a block that fits a stream's memory limit, or None until an item's time is known.
 
-        The limit is needed because a block cannot be divided.
+        The limit is needed because a block cannot be divided. A window must also have room for several blocks.
         """
-        return None if self._seconds is None else 1 << max(0, int(_BLOCK_BYTES / self._largest).bit_length() - 1)
+        most = min(_BLOCK_BYTES / self._largest, (self.window or math.inf) / (2 * self.workers))
+        return None if self._seconds is None else 1 << max(0, int(most).bit_length() - 1)
 
     @property
     def quick_block(self) -> int:
@@ -127,5 +129,6 @@ class Pace:
         if self.window:
             return self.window
         if self.is_cautious and (self._seconds or 0) < _QUICK_SECONDS:
-            return min(MOST_AHEAD, max(1024, 4 * self.workers) + self._reported // 2)
+            at_first = max(1024 if self._share else 256, 4 * self.workers)
+            return min(MOST_AHEAD, at_first + min(self._reported, consumed) // 2)
         return MOST_AHEAD if stored else min(MOST_AHEAD, max(1024, 4 * self.workers) + 4 * consumed)

@@ -32,15 +32,15 @@ from parallel_magics.loops.candidates.filling import Filled
 from parallel_magics.loops.candidates.frames import FrameVariables
 from parallel_magics.loops.candidates.head_start import HeadStart
 from parallel_magics.loops.candidates.outer_loop import OuterLoop
-from parallel_magics.loops.candidates.warm_up import LEAST_ITEM, Costs, WarmUp, seconds_to_return
+from parallel_magics.loops.candidates.warm_up import LEAST_ITEM, LEAST_WITH_PROLOGUE, Costs, WarmUp, seconds_to_return
 from parallel_magics.loops.planning import found
 from parallel_magics.loops.planning.comprehensions import must_run_whole
-from parallel_magics.loops.planning.forms import LoopSyntax, Shape
+from parallel_magics.loops.planning.forms import LoopSyntax, Shape, may_leave
 from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import foresight, split
 from parallel_magics.loops.runtime.consumer import LoopConsumer, label_of
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.runtime.loop import Hooks, Loop
+from parallel_magics.loops.runtime.loop import TOO_QUICK, Hooks, Loop, LoopEnding
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.plain import warn_of_idle_options
 from parallel_magics.loops.runtime.program import Program
@@ -114,7 +114,8 @@ class CandidateLoop(Inert):
         self._has_waited = False  # the kernel has run items because the workers were not ready
         # Called when the hook is switched off.
         self.on_rest: Callable[[], object] = do_nothing
-        self.returns: dict[int, tuple[Any]] = {}  # type: ignore[assignment]  # for `returned`, by thread id
+        # By thread id: the value of a `return` inside its job as a 1-tuple, or an empty tuple for a `break`.
+        self.returns: dict[int, tuple[Any, ...]] = {}  # type: ignore[assignment]
         self.costs = Costs(form.node, waits=bool(owner.options.job.io or owner.options.job.rate))
         self._idle = 0  # how many entries in a row have been cheap
         self._jobs, self._busy = 0, threading.Lock()  # the lock is held while one of this loop's jobs is open
@@ -136,12 +137,16 @@ class CandidateLoop(Inert):
         stretches = self._stretches(iter(iterable), iterable, sys._getframe(1))
         return itertools.chain.from_iterable(map(operator.itemgetter(1), stretches))
 
-    def returned(self) -> tuple[Any] | None:
+    def returned(self) -> tuple[Any, ...] | None:
         """Take the value of a `return` that ran inside this thread's job, as a 1-tuple, or None if there was none.
 
         The code that `planning/forms.py` puts after the loop calls this, so that the user's function returns the value.
         """
         return self.returns.pop(threading.get_ident(), None)
+
+    def was_left(self) -> bool:
+        """Return whether this thread's job has ended by `break` or `return`, so that the loop's `else` is skipped."""
+        return bool(self.returns.get(threading.get_ident())) or self.returned() is not None
 
     def suits(self, reader: Any, callback: Any = None) -> bool:
         """Return whether values may be computed ahead of `reader`, which by its name takes all and changes nothing.
@@ -379,7 +384,8 @@ class CandidateLoop(Inert):
         items, self.costs.is_stored = sources.once(iterator), sources.is_stored(iterator)
         for first in items if self.costs.is_stored else warm_up.timed(items):
             left = None if total is None else max(1, total - warm_up.done)
-            is_worth = eager or (warm_up.is_worth_a_job(left, first) and self.has_workers(warm_up, left))
+            likely = self._likely_left(warm_up, left)
+            is_worth = eager or (warm_up.is_worth_a_job(likely, first) and self.has_workers(warm_up, likely))
             if is_worth and _are_long_enough(bounds, total):
                 is_inside = self.owner.jobs > jobs  # an inner loop has used the workers
                 is_better_inside = is_inside and (self.costs.waits or (left or 0) < self.workers)
@@ -391,6 +397,7 @@ class CandidateLoop(Inert):
                         yield _Stretch(False, rest)
                         return
             if warm_up.is_hopeless or self.why or (self.costs.has_large_results and warm_up.done > 64):
+                self.costs.has_stopped_timing = warm_up.is_hopeless
                 yield _Stretch(False, (first,))
                 yield _Stretch(False, items)
                 return
@@ -416,6 +423,14 @@ class CandidateLoop(Inert):
                 return
         if total is None:
             warm_up.note_end_in_last_batch()
+
+    def _likely_left(self, warm_up: WarmUp, left: int | None) -> int | None:
+        """Return how many of the `left` items are likely to run. A search is taken to be halfway to its `break`."""
+        return min(left, max(_FEW_ITEMS, warm_up.done)) if left and self._may_end_early else left
+
+    @functools.cached_property
+    def _may_end_early(self) -> bool:
+        return self.form.shape is Shape.LOOP and may_leave(self.form.node)
 
     @contextmanager
     def _head_start(
@@ -511,8 +526,9 @@ class CandidateLoop(Inert):
             self._busy.release()
             values.close()
             variables.write_back()
-        if result := variables.get(found.RETURNED):
-            self.returns[threading.get_ident()] = result
+        result = variables.get(found.RETURNED)
+        if result or (loop.ending is LoopEnding.BREAK and self.form.node.orelse):
+            self.returns[threading.get_ident()] = result or ()
         if loop.setback and loop.setback.is_about_speed and self.is_explicit:
             self.is_explicit = False  # later calls start in the kernel
         elif loop.setback and not self.is_explicit and job.ledger.position + 1 != loop.feed.total:  # not only the last
@@ -542,7 +558,7 @@ class CandidateLoop(Inert):
         return (
             not waits
             or len(feed.reader.ahead) > 1
-            or self.has_workers(warm_up, feed.total and feed.total - warm_up.done)
+            or self.has_workers(warm_up, self._likely_left(warm_up, feed.total and feed.total - warm_up.done))
         )
 
     @functools.cached_property
@@ -563,6 +579,8 @@ class CandidateLoop(Inert):
 
         `is_inside` means that a loop inside this one has already used the workers.
         """
+        if self.owner.options.job.keep and not self.form.is_numbered:
+            raise UnsafeLoop("A store has no place for a loop of this form.")
         if (key := tuple(variables.names.items())) not in self._sites:
             if variables.local and not cpython.can_store_locals():
                 raise UnsafeLoop("This Python has no way to assign the variables of a running function.")
@@ -584,6 +602,9 @@ class CandidateLoop(Inert):
                 filled.guard(program, facts, feed.reach)
             if program.is_repeat:
                 return
+            is_free = foresight.matches_plain_python(self.owner.options.job) and not self.is_explicit
+            if is_free and plan.prologue and 0 < warm_up.each < LEAST_WITH_PROLOGUE:
+                raise UnsafeLoop(TOO_QUICK.why)
             if is_inside and plan.cost:
                 raise UnsafeLoop(foresight.why_ordered(plan).why)
             for each in facts.callees.functions:

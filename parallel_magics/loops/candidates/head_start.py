@@ -84,7 +84,7 @@ class HeadStart:
                 for name in loop.variables.cells:
                     early.variables.pop(name, None)
                 early.variables.update(loop.variables.own())
-                run.lift_window()
+                run.set_window(None)
                 self._job = None
                 return job
         return None

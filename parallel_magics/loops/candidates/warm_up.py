@@ -24,6 +24,7 @@ _LEAST_CONTAINER = 3.5e-6  # the same for an item of builtin containers, which g
 # The most objects in such an item that is still cheap to send, and the seconds that each adds.
 _FEW_OBJECTS, _OBJECT_SECONDS = 32, 3e-7
 _LEAST_DATAFRAME = 1e-3  # like `LEAST_ITEM`, for a pandas group, window or row
+LEAST_WITH_PROLOGUE = 2e-5  # like `LEAST_ITEM`, if the kernel runs a part of each item first and sends its values
 _LEAST_READING = 2e-5  # seconds; an iterable that gives an item sooner cannot be timed by one call
 _LEAST_SHARE = 0.25  # a body that takes less than this share of its iterable's time is not worth sending
 _LEAST_WAIT = 1e-3  # seconds that an item must take to be worth a job under `io` or `rate`
@@ -86,6 +87,7 @@ class Costs:
         self.generators: list[Generator] = []  # the seeded global generators from which its iterable has drawn
         self.most_items = 0  # the most items that the kernel has run in one execution
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
+        self.has_stopped_timing = False  # its items were so quick that the rest of them ran untimed
         self.has_large_results = False  # sending the results would cost too much, compared with computing them
         # The least seconds of work for a job, and the value of `spent` when `weigh_results` last compared.
         self._least, self._weighed_at = _LEAST_AGAIN, 0.0
@@ -107,8 +109,9 @@ class Costs:
         each = f"{self.tried * 1e6:.3g} µs" if self.tried < 1e-3 else f"{self.tried * 1e3:,.0f} ms"
         if self.reading > self.tried:
             return "most of that time goes to its loop's iterable, which makes one item after another"
-        if self.tried < self.least_item:
-            return f"its loop's items take {each} each, which is too quick to be worth sending"
+        if self.tried < max(self.least_item, _FINE_ITEM):
+            items = "first items" if self.has_stopped_timing else "items"
+            return f"its loop's {items} take {each} each, which is too quick to be worth sending"
         return f"its loop has too few items at a time, of {each} each, to be worth sending"
 
     @functools.cached_property

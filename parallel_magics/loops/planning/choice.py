@@ -125,7 +125,8 @@ def _with_prologue(planner: Planner, plain: Plan, facts: Facts, options: LoopOpt
         return len(moving - readers), -len(draws), bool(plan.breaks), plan.cost
 
     best = plan_with_prologue(given.variables)
-    if shortfall(best) >= shortfall(plain):
+    takes_all_work = plain.work and not (best.work or best.cost or given.draws or moving)  # as a slow `break` test may
+    if shortfall(best) >= shortfall(plain) or takes_all_work:
         return plain
     counters = {name for name in given.variables if type(facts.value(name)) is int}  # free to keep in a prologue
     for name in (

@@ -97,6 +97,11 @@ def returns_in(loop: ast.For | ast.While) -> list[ast.Return]:
     return [node for node in walk_scope(*loop.body) if isinstance(node, ast.Return)]
 
 
+def may_leave(loop: ast.For | ast.While) -> bool:
+    """Return whether the loop has a `break` or a `return` of its own."""
+    return bool(returns_in(loop)) or any(isinstance(each, ast.Break) for each in jumps(loop.body))
+
+
 def _can_move(*nodes: ast.AST) -> bool:
     """Return whether this code would mean the same if it were moved into a function of its own."""
     for node in walk(*nodes):
@@ -143,12 +148,14 @@ class _HookInserter:
         """Put a hook around a loop's iterable. A `while` loop becomes a `for` loop for this."""
         returns = returns_in(node)
         returns_from_inner = returns and any(returns_in(it) for it in walk_scope(*node.body) if isinstance(it, _LOOPS))
-        may_skip_else = node.orelse and (
-            isinstance(node, ast.While) or returns or any(isinstance(each, ast.Break) for each in jumps(node.body))
+        has_else_of_while, may_skip_else = (
+            node.orelse and isinstance(node, ast.While),
+            bool(node.orelse and may_leave(node)),
         )
         header = node.target if isinstance(node, ast.For) else node.test
-        takes = not (may_skip_else or returns_from_inner) and _can_move(header, *node.body)
-        candidate = self._hook(LoopSyntax(Shape.LOOP, node, outermost=not self._depth)) if takes else None
+        takes = not (has_else_of_while or returns_from_inner) and _can_move(header, *node.body)
+        form = LoopSyntax(Shape.LOOP, node, outermost=not self._depth, is_numbered=not may_skip_else)
+        candidate = self._hook(form) if takes else None
         self._depth += 1
         body = self.visit_all(node.body)
         self._depth -= 1
@@ -159,6 +166,9 @@ class _HookInserter:
             # The test is quicker than the call, which matters only to a loop that is entered again and again.
             template = "CANDIDATE.items(ITEMS)" + " if CANDIDATE.on else ITEMS" * (self._depth > 0 or self._may_recur)
             made = altered(made, iter=expression(template, node.iter, CANDIDATE=candidate, ITEMS=made.iter))
+            if may_skip_else:  # after a `break` in a job, Python's own loop only sees its items end
+                template = "if not (CANDIDATE.returns and CANDIDATE.was_left()):\n  BODY"
+                made.orelse = fill(template, node.orelse[0], CANDIDATE=candidate, BODY=made.orelse)
         else:
             passes = "CANDIDATE.items(CANDIDATE.passes) if CANDIDATE.on else CANDIDATE.passes"
             template = f"for {PASS} in {passes}:\n  if not TEST: break\n  BODY"

@@ -201,6 +201,7 @@ class LoopConsumer(Consumer):
         left = itertools.chain(reader.rest(), map(unwrap, error))
         loop.take_back_iteration()
         if loop.replay_buffer.owed and plain_function(loop)(_while(lambda: bool(loop.replay_buffer.owed), left)):
+            loop.ending = LoopEnding.BREAK
             return iter(())
         return left
 

@@ -8,7 +8,12 @@ from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.jobs.run import Setback
 
 _FORGIVEN_SECONDS, _FORGIVEN_SHARE = 0.01, 0.03  # a smaller loss is not worth ending a run for
+_FORGIVEN_IN_SEARCH = 0.03  # a loop with a `break` starts with smaller chunks, which cost more
 _ITERATION_SECONDS = 3e-7  # what a worker's code adds to each iteration, which is too little to time as it happens
+# Workers cannot repay a run if their part of an item is both under this share of the kernel's, and under the seconds
+# that sending an object costs. That cost does not matter if the kernel's part takes over `_QUICK_ITEM` seconds.
+_LEAST_SHARE, _SENDING_SECONDS, _QUICK_ITEM = 0.25, 1.5e-4, 0.005
+_RANGES_IN_A_ROW, _SECONDS_IN_A_ROW = 3, 0.05  # for how long that must hold, since one statement may be slow once
 
 
 class _Reading(NamedTuple):
@@ -32,6 +37,8 @@ class Payoff:
         self._may_discard = may_discard
         self._start: _Reading | None = None
         self._ranges = 0  # how many result ranges have been applied
+        self._previous = self._first, 0.0  # the position and the kernel's seconds after the last range
+        self._lopsided: list[float] = []  # the kernel's seconds for the latest ranges, while it had nearly all the work
         self.item_seconds = 0.0  # the estimated time of one item in plain Python
 
     @property
@@ -70,8 +77,25 @@ class Payoff:
         wall = min(now - self._start.wall, busy - self._start.busy)  # any further time went to other programs
         serial = max(0, kernel_seconds + working - self._start.serial)
         count = max(1, position - self._start.position)
-        self.item_seconds, total = serial / count, run.feed.total
+        self.item_seconds, total = serial / count, None if run.feed.may_end_early else run.feed.total
         coming = (wall - serial) * (1 if total is None else (total - self._earliest_end) / count)
         # The first chunks are small, so their overhead per item is high. A long loop can afford to wait for large ones.
         whole = wall + self.item_seconds * (position if total is None else total - position)
-        return wall - serial > _FORGIVEN_SECONDS + _FORGIVEN_SHARE * whole and coming > _FORGIVEN_SECONDS
+        if self._has_little_for_workers(kernel_seconds, working / max(1, effort.items)):
+            return True
+        forgiven = _FORGIVEN_IN_SEARCH if run.feed.may_end_early else _FORGIVEN_SECONDS
+        return wall - serial > forgiven + _FORGIVEN_SHARE * whole and coming > _FORGIVEN_SECONDS
+
+    def _has_little_for_workers(self, kernel_seconds: float, each_in_workers: float) -> bool:
+        """Return whether the kernel has nearly all the work, as in a training loop whose workers only make its data.
+
+        The clock cannot show the loss of such a run, since the kernel's own statements are slowed by it too.
+        """
+        position, (before, earlier) = self._run.ledger.position, self._previous
+        self._previous, seconds = (position, kernel_seconds), kernel_seconds - earlier
+        each = seconds / max(1, position - before)
+        if each < _QUICK_ITEM and each_in_workers < min(_SENDING_SECONDS, _LEAST_SHARE * each):
+            self._lopsided.append(seconds)
+        else:
+            self._lopsided.clear()
+        return len(self._lopsided) >= _RANGES_IN_A_ROW and sum(self._lopsided[1:]) > _SECONDS_IN_A_ROW

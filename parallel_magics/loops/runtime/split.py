@@ -42,6 +42,7 @@ from parallel_magics.loops.planning import advice
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime import finals, foresight, threads
 from parallel_magics.loops.runtime.comparison import comparison_for
+from parallel_magics.loops.runtime.feed import LoopFeed
 from parallel_magics.loops.runtime.guards import Guards
 from parallel_magics.loops.runtime.kept.iterations import Iterations
 from parallel_magics.loops.runtime.loop import Loop
@@ -51,7 +52,7 @@ from parallel_magics.loops.runtime.program import Program
 from parallel_magics.loops.runtime.prologue import Prologue
 from parallel_magics.loops.runtime.reruns import Reruns
 from parallel_magics.loops.runtime.unfinished import Unfinished
-from parallel_magics.loops.worker.history import Mark
+from parallel_magics.loops.worker.history import MOST_CHEAP, Mark
 from parallel_magics.loops.worker.task import BODY, STEPS, assigned, step_cut_short
 from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.reducers import mapped
@@ -61,6 +62,7 @@ from parallel_magics.worker.messages import Change, Permission
 
 _NOTICE_AFTER = 0.2  # seconds; a shorter delay is not worth telling the user about
 _BLOCKS_EACH, _BLOCKS_EACH_AGAIN = 64, 4  # the fewest blocks for a worker, in a loop's first job and in later ones
+_WINDOW_SECONDS = 0.08  # how much work a loop with a `break` has in flight, if its items are quick
 _MOST_GAPS = 4  # for how many unfinished items a stopped loop fetches the temporaries of the iteration before
 _SEARCH_SECONDS = 1.0  # how long to go on running earlier iterations again, to find one that assigns a variable
 _LEFTOVER_SECONDS = 0.15  # the time allowed for applying finished iterations after an interrupt
@@ -106,6 +108,16 @@ def pack(loop: Loop, program: Program, choice: pools.PoolChoice, uses_cache: boo
         {BODY: code}, names._replace(read=(names.read - plan.carried.keys() - program.task.local) | plan.private)
     )
     return shared
+
+
+def _longest_block(feed: LoopFeed, workers: int, is_repeat: bool) -> int:
+    """Return the most items that a block may hold, so that a block of slow items would not delay the loop much.
+
+    A loop that has run before gets longer blocks, since its items are taken to cost about the same. For an iterator, or
+    a loop with a `break`, the number of items read so far stands for the length.
+    """
+    length = feed.taken if feed.may_end_early else feed.total or feed.taken
+    return length // ((_BLOCKS_EACH_AGAIN if is_repeat else _BLOCKS_EACH) * workers)
 
 
 class SplitLoop:
@@ -209,7 +221,10 @@ class SplitLoop:
         # A candidate loop's items cannot have had lasting effects, so the kernel may run them again.
         may_give_up = foresight.matches_plain_python(options) and not loop.is_explicit
         self._task = program.task._replace(
-            history=(window or 1) + 1, is_kept=bool(options.keep), may_give_up=may_give_up
+            history=(window or 1) + 1,
+            keeps_all_cheap=bool(window) and foresight.matches_plain_python(options),
+            is_kept=bool(options.keep),
+            may_give_up=may_give_up,
         )
         shared, loop.packed = loop.packed or pack(loop, program, choice), None
         permission = Permission.ANYTHING if loop.is_explicit or options.keep else Permission.REPEATABLE
@@ -245,10 +260,11 @@ class SplitLoop:
             draws=draws if options.seed is None else None,
             kernel_files=files._replace(held_open=program.files_held_open),
             is_early=loop.is_early,
-            longest_block=self._longest_block(choice.workers) if foresight.matches_plain_python(options) else 1,
             may_pack_in_bulk=foresight.matches_plain_python(options)
             and not (plan.risky or plan.breaks or plan.prologue),
         )
+        if foresight.matches_plain_python(options):
+            settings.longest_block = functools.partial(_longest_block, loop.feed, choice.workers, program.is_repeat)
         compares = foresight.matches_plain_python(options) and program.can_be_compared and not program.is_repeat
         if compares and not program.may_vary and comparison.uses_unknown_library(shared):
             settings.repeats = comparison.first_item_again(spec, program.may_draw_unseen)
@@ -262,15 +278,6 @@ class SplitLoop:
         if self._payoff and compares:
             run.comparison = comparison_for(program, self._variables)
         return run
-
-    def _longest_block(self, workers: int) -> int:
-        """Return the most items that a block may hold, so that a block of slow items would not delay the loop much.
-
-        A loop that has run before gets longer blocks, since its items are taken to cost about the same. For an
-        iterator, the number of items read so far stands for the length.
-        """
-        feed, blocks = self._loop.feed, _BLOCKS_EACH_AGAIN if self._program.is_repeat else _BLOCKS_EACH
-        return 1 if feed.may_end_early else (feed.total or feed.taken) // (blocks * workers)
 
     def _on_lost_change(self, change: Change) -> None:
         """End the run if a worker reports a change to a shared object, and cannot name a variable that holds it."""
@@ -293,6 +300,10 @@ class SplitLoop:
         feed.may_read_many = lambda: not guards.looks_each_time(run.item_seconds)
         if plan.prologue and plan.prologue.readers:  # a reader may reuse its buffer, as a generator may
             feed.stored = False
+        needs_single = (
+            self._loop.lessons.records or self._loop.lessons.shared_paths or plan.slots.reads or plan.slots.paths
+        )
+        self._may_widen = self._task.keeps_all_cheap and not (needs_single or self._loop.is_early)
         self._scratch = {name: variables[name] for name in plan.private}
         self._playback = Playback(self._program, self._loop, self._task, run, self._guards)
         self._started, self._first = time.perf_counter(), run.ledger.position
@@ -332,7 +343,9 @@ class SplitLoop:
         ledger = self.run.ledger
         if (states := self._iterables_states) and isinstance(self.run, CheckedRun):
             self._iterables_states = None
-            self.run.set_back(_BOTH_DRAW, ledger.position) if states.drawn_from() else self.run.lift_window()
+            self.run.set_back(_BOTH_DRAW, ledger.position) if states.drawn_from() else self.run.set_window(None)
+        if self._may_widen and isinstance(self.run, CheckedRun):
+            self._fit_window(self.run)
         if self._plan.skip and ledger.position < min(self.run.end, self._loop.feed.taken):  # before the output is shown
             item = ledger.packet_of(ledger.position).item(ledger.position)
             if setback := self._guards.before_iteration(ledger.position, item):
@@ -342,6 +355,17 @@ class SplitLoop:
             self._loop.item_seconds = self._payoff.item_seconds
             self._payoff.give_up(self._why_slower()._replace(is_about_speed=True))
             self._payoff = None
+
+    def _fit_window(self, run: CheckedRun) -> None:
+        """Let many quick items run ahead of a `break`, in blocks, as long as workers can keep all their temporaries."""
+        feed, least = self._loop.feed, run.delivery.window or 1
+        most = (
+            0
+            if run.has_large_temporaries
+            else min(MOST_CHEAP, feed.taken, int(_WINDOW_SECONDS / (run.item_seconds or 1)))
+        )
+        feed.single = most < 2 * least
+        run.set_window(max(least, most))
 
     def _why_slower(self) -> Setback:
         """Return the most likely reason why the run is slower than plain Python."""

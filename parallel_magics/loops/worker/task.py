@@ -147,6 +147,7 @@ class LoopTask(NamedTuple):
     own: frozenset[str]  # the locals of the loop's function, which are globals only in a worker
     late_bound: frozenset[str]  # a comprehension's variables: only in the kernel do all its lambdas share them
     is_kept: bool = False  # each iteration's temporaries must be reported for the store
+    keeps_all_cheap: bool = False  # keep far more than `history` values of a temporary, if they are cheap to keep
     may_give_up: bool = False  # the worker may stop if recording the steps takes most of its time
 
     # The advice for a value that cannot be sent to the kernel.
@@ -200,7 +201,7 @@ class _LoopRunner:
             for code in list(nested_code(session.roots[BODY]))[1:]
             if task.late_bound.intersection(code.co_freevars) or _reads_global(code, task.own)
         ]
-        self._histories = {name: History(task.history) for name in task.temporaries}
+        self._histories = {name: History(task.history, task.keeps_all_cheap) for name in task.temporaries}
         self._watch: Watch | None = None
         self._small = _SMALL.union(loaded("numpy", "float64", "float32", "int64", "int32", "uint8", "bool_"))
         self._returned: list[Any] = []  # the objects that this iteration has pickled for the kernel
@@ -264,6 +265,7 @@ class _LoopRunner:
             self._busy += time.perf_counter() - self._began
             for history in self._histories.values():
                 history.end_block(start, start + len(items))
+                self._session.has_large_temporaries |= history.has_had_large
             if self._session.changes.plain_items and any(map(self._holds_part_of_item, self._histories.values())):
                 self._session.changes.add(BULK_ITEM_CHANGED)
             if self._task.is_kept and self._histories:  # with a store, `items` is a single iteration
