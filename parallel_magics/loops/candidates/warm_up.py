@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from parallel_magics.loops.analysis.usage import walk
-from parallel_magics.transfer.kinds import all_flat, dataframe_types
+from parallel_magics.transfer.kinds import all_flat, dataframe_types, loaded
 from parallel_magics.transfer.tracking import trees
 from parallel_magics.worker.environment.rng import Generator, GeneratorStates
 
@@ -20,11 +20,12 @@ _TINY_ITEM = 1e-6  # seconds; timing would slow a loop of quicker items noticeab
 # Items that are quicker than this gain little each, so it takes this many seconds of work to repay a job.
 _FINE_ITEM, _LEAST_FINE_WORK = 5e-6, 0.7
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
+_BYTE_SECONDS = 1e-9  # what each byte of an array adds to that
 _LEAST_CONTAINER = 3.5e-6  # the same for an item of builtin containers, which go in bulk
 # The most objects in such an item that is still cheap to send, and the seconds that each adds.
 _FEW_OBJECTS, _OBJECT_SECONDS = 32, 3e-7
 _LEAST_DATAFRAME = 1e-3  # like `LEAST_ITEM`, for a pandas group, window or row
-LEAST_WITH_PROLOGUE = 2e-5  # like `LEAST_ITEM`, if the kernel runs a part of each item first and sends its values
+LEAST_WITH_PROLOGUE = 3.5e-5  # like `LEAST_ITEM`, if the kernel runs a part of each item first and sends its values
 _LEAST_READING = 2e-5  # seconds; an iterable that gives an item sooner cannot be timed by one call
 _LEAST_SHARE = 0.25  # a body that takes less than this share of its iterable's time is not worth sending
 _LEAST_WAIT = 1e-3  # seconds that an item must take to be worth a job under `io` or `rate`
@@ -55,7 +56,10 @@ def _least_for(item: object, is_stored: bool) -> float:
         members = sum(map(len, found.objects))
         return _LEAST_CONTAINER + _OBJECT_SECONDS * (len(found.objects) + max(0, members - _FEW_OBJECTS))
     parts = item if type(item) is tuple else (item,)
-    return _LEAST_DATAFRAME if any(isinstance(part, dataframe_types()) for part in parts) else _LEAST_OBJECT
+    if any(isinstance(part, dataframe_types()) for part in parts):
+        return _LEAST_DATAFRAME
+    arrays = loaded("numpy", "ndarray")
+    return _LEAST_OBJECT + _BYTE_SECONDS * sum(part.nbytes for part in parts if type(part) in arrays)
 
 
 def seconds_to_return(count: int, result: Collection[object] = ()) -> float:

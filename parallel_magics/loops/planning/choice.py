@@ -8,7 +8,7 @@ from parallel_magics.loops.analysis.columns import with_read_columns
 from parallel_magics.loops.analysis.copying import altered
 from parallel_magics.loops.analysis.entries import with_own_entries
 from parallel_magics.loops.analysis.facts import Facts
-from parallel_magics.loops.analysis.usage import remembering, usage
+from parallel_magics.loops.analysis.usage import remembering, usage, walk
 from parallel_magics.loops.planning import programs
 from parallel_magics.loops.planning.limits import spare_walks, within_limits
 from parallel_magics.loops.planning.plan import Plan
@@ -32,7 +32,9 @@ def make_plan(
         plan = _best_plan(planner, plain, facts, options, reach, with_prologue)
         job = options.job
         may_guess = job.kernel_may_run and job.errors == "raise" and not (job.io or job.keep or job.retries)
-        if plan.cost and may_guess and guesses.may_apply(loop.body):
+        # Inner loops that call nothing, as a sieve's, would not repay the copies that a guess needs.
+        inner_loops = sum(isinstance(each, ast.For) for each in walk(*(step.kernel for step in plan.steps)))
+        if plan.cost > inner_loops and may_guess and guesses.may_apply(loop.body):
             plan = _with_guesses(planner, plain, plan, facts, options, reach)
         programs.worker_code(plan, "")  # find out now, while nothing has run, whether Python can compile each side
         programs.kernel_code(plan, "")

@@ -17,6 +17,7 @@ from parallel_magics.loops.analysis.facts import Facts
 from parallel_magics.loops.analysis.recurrences import read_of_last, read_of_previous
 from parallel_magics.loops.analysis.usage import target_names, walk_scope
 from parallel_magics.loops.planning import programs, sites
+from parallel_magics.loops.planning.arithmetic import only_feeds_steps
 from parallel_magics.loops.planning.choice import make_plan
 from parallel_magics.loops.planning.plan import Plan
 from parallel_magics.loops.runtime import finals, foresight, stale
@@ -260,9 +261,13 @@ class Loop:
     def _has_nothing_for_workers(self, program: Program, options: Options) -> bool:
         """Return whether the plan leaves too little for workers to do, and if so set `setback` to the reason."""
         plan = program.plan
-        if self._may_stay_for_speed(options) and (read := read_of_previous(plan.loop, plan.slots)):
-            self.setback = foresight.why_waiting(read)
-            return True
+        if foresight.matches_plain_python(options):
+            if read := read_of_previous(plan.loop, plan.slots):
+                self.setback = foresight.why_waiting(read)
+                return True
+            if only_feeds_steps(plan):
+                self.setback = foresight.why_ordered(plan)._replace(advice="", is_about_speed=True)
+                return True
         has_work = plan.work and (plan.makes_calls or not _orders_inner_loop(plan))
         if has_work or (self.is_explicit and not foresight.matches_plain_python(options) and not self.learnt):
             return False

@@ -8,7 +8,11 @@ from parallel_magics.backends.processes.checked import CheckedRun
 from parallel_magics.jobs.run import Setback
 
 _FORGIVEN_SECONDS, _FORGIVEN_SHARE = 0.01, 0.03  # a smaller loss is not worth ending a run for
-_FORGIVEN_IN_SEARCH = 0.03  # a loop with a `break` starts with smaller chunks, which cost more
+_FORGIVEN_WITHOUT_TOTAL = 0.03  # a loop of unknown length starts with smaller blocks, which cost more
+_MANY_RANGES = 60  # after so many, the chunks will grow no more
+# Workers slow each other, so their clocks overstate plain Python's time. A run therefore also counts as losing if the
+# kernel's overhead is more than this share of the workers' time.
+_MOST_OVERHEAD = 0.75
 _ITERATION_SECONDS = 3e-7  # what a worker's code adds to each iteration, which is too little to time as it happens
 # Workers cannot repay a run if their part of an item is both under this share of the kernel's, and under the seconds
 # that sending an object costs. That cost does not matter if the kernel's part takes over `_QUICK_ITEM` seconds.
@@ -21,6 +25,8 @@ class _Reading(NamedTuple):
 
     wall: float
     busy: float  # the time that the kernel and all the workers have spent, added up
+    overhead: float  # the kernel's CPU time outside the loop's own code
+    working: float  # the workers' time in the loop's own code
     serial: float  # the time that plain Python would have needed
     position: int
 
@@ -67,24 +73,28 @@ class Payoff:
         seconds = effort.seconds if waits else min(effort.seconds, effort.cpu_seconds)
         working = seconds * max(0, 1 - effort.bookkeeping / (effort.seconds or 1))
         working = max(working / 2, working - _ITERATION_SECONDS * effort.items)
-        busy = time.thread_time() + seconds
+        busy, overhead = time.thread_time() + seconds, time.thread_time() - kernel_seconds
         position, self._ranges = run.ledger.position, self._ranges + 1
         if self._start is None:
             if len(run.workers) >= self._workers or self._ranges > 2 * self._workers:
                 applied = (position - self._first) / max(1, effort.items)
-                self._start = _Reading(now, busy, kernel_seconds + working * applied, position)
+                self._start = _Reading(
+                    now, busy, overhead, working * applied, kernel_seconds + working * applied, position
+                )
             return False
         wall = min(now - self._start.wall, busy - self._start.busy)  # any further time went to other programs
         serial = max(0, kernel_seconds + working - self._start.serial)
         count = max(1, position - self._start.position)
         self.item_seconds, total = serial / count, None if run.feed.may_end_early else run.feed.total
-        coming = (wall - serial) * (1 if total is None else (total - self._earliest_end) / count)
+        loss = max(wall - serial, overhead - self._start.overhead - _MOST_OVERHEAD * (working - self._start.working))
+        coming = loss * (1 if total is None else (total - self._earliest_end) / count)
         # The first chunks are small, so their overhead per item is high. A long loop can afford to wait for large ones.
-        whole = wall + self.item_seconds * (position if total is None else total - position)
+        ahead = self.item_seconds * (position if total is None else total - position)
+        whole = wall + (ahead if self._ranges < _MANY_RANGES else min(ahead, 4 * wall))
         if self._has_little_for_workers(kernel_seconds, working / max(1, effort.items)):
             return True
-        forgiven = _FORGIVEN_IN_SEARCH if run.feed.may_end_early else _FORGIVEN_SECONDS
-        return wall - serial > forgiven + _FORGIVEN_SHARE * whole and coming > _FORGIVEN_SECONDS
+        forgiven = _FORGIVEN_WITHOUT_TOTAL if total is None else _FORGIVEN_SECONDS
+        return loss > forgiven + _FORGIVEN_SHARE * whole and coming > _FORGIVEN_SECONDS
 
     def _has_little_for_workers(self, kernel_seconds: float, each_in_workers: float) -> bool:
         """Return whether the kernel has nearly all the work, as in a training loop whose workers only make its data.

@@ -114,9 +114,9 @@ def _longest_block(feed: LoopFeed, workers: int, is_repeat: bool) -> int:
     """Return the most items that a block may hold, so that a block of slow items would not delay the loop much.
 
     A loop that has run before gets longer blocks, since its items are taken to cost about the same. For an iterator, or
-    a loop with a `break`, the number of items read so far stands for the length.
+    a loop with a `break`, a quarter of the items is taken to have been read.
     """
-    length = feed.taken if feed.may_end_early else feed.total or feed.taken
+    length = 4 * feed.taken if feed.may_end_early or not feed.total else feed.total
     return length // ((_BLOCKS_EACH_AGAIN if is_repeat else _BLOCKS_EACH) * workers)
 
 
