@@ -159,7 +159,7 @@ class Session:
         data_cache.keep_only(spec.trees)
         self.unfollowed: list[Unfollowed] = []
         self.actions = Actions(spec.permission, lambda: self.generators.has_drawn_seeded)
-        self.accesses = ItemAccesses(spec.checks, self.actions, self._note_wait)
+        self.accesses = ItemAccesses(spec.checks, self.actions, self._note_overhead)
         self.journal: ItemJournal | None = None
         self.bookkeeping = 0.0  # seconds of overhead: copying, checking and waiting
         self.has_large_temporaries = False  # as in `Findings`
@@ -274,8 +274,8 @@ class Session:
             self.actions.forbid(Action(self.accesses.running[0], NEEDS_HASH))
         return hash(value)
 
-    def _note_wait(self, seconds: float) -> None:
-        """Count the time that an item waited for its turn at a file as overhead, and not as the item's work."""
+    def _note_overhead(self, seconds: float) -> None:
+        """Count the time spent on tracking a file, or on waiting for a turn at it, as overhead and not as work."""
         self.bookkeeping += seconds
 
     def _share_tree(self, parcel: Parcel, memory: memoryview | None) -> None:

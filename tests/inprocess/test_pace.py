@@ -96,6 +96,28 @@ def test_a_loop_whose_workers_only_make_its_data_comes_back_to_the_kernel(notebo
     notebook.run("assert first != [KERNEL] and state == [KERNEL] * 10")
 
 
+IN_THE_KERNEL = {
+    "a recurrence": "ys = [1.0] * 500\nfor i in range(1, 500): ys[i] = half(ys[i - 1])",
+    "a sieve": "s = [True] * 900\nfor i in range(2, 900):\n  if s[i]:\n    for j in range(i * i, 900, i): s[j] = False",
+    "a table": "t = {}\nfor i in range(90):\n  for j in range(90): t[i, j] = i * j % 7",
+    "large data": "ys = [half(table[n][0]) for n in range(500)]",
+}
+
+
+@pytest.mark.parametrize("name", IN_THE_KERNEL)
+def test_a_loop_that_cannot_repay_a_try_gets_none(notebook, name):
+    notebook.run("table = [[n] for n in range(200_000)]\ndef half(x): return x / 2")
+    with mock.patch.object(SharedData, "add", side_effect=AssertionError):
+        notebook.parallel(IN_THE_KERNEL[name])
+
+
+@pytest.mark.parametrize("cell", ["pids = [pid(n) for n in range(200)]", "pids = list(map(pid, range(200)))"])
+def test_slow_items_over_large_data_still_go_to_workers(notebook, cell):
+    notebook.run("table = [[n] for n in range(50_000)]\ndef pid(n): return time.sleep(0.01) or table and os.getpid()")
+    notebook.parallel(cell)
+    notebook.run("assert pids[0] == KERNEL and pids.count(KERNEL) < 150")
+
+
 def test_a_search_that_ends_soon_starts_no_job_for_the_rest_of_its_range(notebook):
     notebook.run("def find():\n  for n in range(10**9):\n    if sum(range(1000)) + n > 500_000: return n")
     notebook.parallel("assert find() == 501")

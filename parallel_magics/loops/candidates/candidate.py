@@ -40,7 +40,7 @@ from parallel_magics.loops.planning.sites import Site
 from parallel_magics.loops.runtime import foresight, split
 from parallel_magics.loops.runtime.consumer import LoopConsumer, label_of
 from parallel_magics.loops.runtime.feed import LoopFeed
-from parallel_magics.loops.runtime.loop import TOO_QUICK, Hooks, Loop, LoopEnding
+from parallel_magics.loops.runtime.loop import LARGE_DATA, TOO_QUICK, Hooks, Loop, LoopEnding
 from parallel_magics.loops.runtime.memo import Memo
 from parallel_magics.loops.runtime.plain import warn_of_idle_options
 from parallel_magics.loops.runtime.program import Program
@@ -302,6 +302,8 @@ class CandidateLoop(Inert):
         """The reason why the kernel has run this loop's items."""
         if self.why or self.costs.has_large_results:
             return self.why or SLOW_COPIES
+        if self.costs.least_for_data and not self._jobs:
+            return LARGE_DATA
         if self.is_alone:
             return Setback("there is only one worker")
         if self._modules is not None and not self._jobs:
@@ -547,7 +549,10 @@ class CandidateLoop(Inert):
         options, feed = loop.options.job, loop.feed
         if not (program := loop.choose(options)):
             assert loop.setback is not None and isinstance(loop.variables, FrameVariables)
-            self.decline(loop.setback, loop.variables)
+            if loop.setback is LARGE_DATA:  # more work may come, which would repay that
+                self.costs.least_for_data = loop.least_work
+            else:
+                self.decline(loop.setback, loop.variables)
             return False
         if self.in_threads or self._modules is not None:
             return True
@@ -628,6 +633,7 @@ class CandidateLoop(Inert):
             memo=memo,
             lessons=self._lessons,
             item_seconds=self.costs.each,
+            work_left=warm_up.work(self._likely_left(warm_up, feed.total and feed.total - warm_up.done)),
         )
 
     def _options(self, names: dict[str, str], seconds: float) -> LoopOptions:

@@ -91,6 +91,7 @@ class Costs:
         self.generators: list[Generator] = []  # the seeded global generators from which its iterable has drawn
         self.most_items = 0  # the most items that the kernel has run in one execution
         self.least_item = LEAST_ITEM  # the seconds from which an item of its kind is worth sending
+        self.least_for_data = 0.0  # less work than this, in seconds, is known not to repay sending its variables
         self.has_stopped_timing = False  # its items were so quick that the rest of them ran untimed
         self.has_large_results = False  # sending the results would cost too much, compared with computing them
         # The least seconds of work for a job, and the value of `spent` when `weigh_results` last compared.
@@ -128,8 +129,8 @@ class Costs:
         if self.spent > self._doubted_until:
             self._least, self._doubted_until = _LEAST_AGAIN, math.inf
         longer = max(work, self.spent)
-        if work < self._least or longer < _LEAST_WORK:  # a quick loop is thus spared the count of its syntax nodes
-            return False
+        if work < max(self._least, self.least_for_data) or longer < _LEAST_WORK:
+            return False  # a quick loop is thus spared the count of its syntax nodes
         return longer >= self._least_to_plan
 
     def note_job(self, items: int, each: float, seconds: float) -> None:
@@ -206,11 +207,14 @@ class WarmUp:
         """Whether so many items have been so quick that timing can stop."""
         return self.done >= 10_000 and self.each < _TINY_ITEM
 
+    def work(self, left: int | None) -> float:
+        """Estimate the seconds of `left` more items. If their number is unknown, take the time spent so far."""
+        return self.seconds if left is None else self.each * left
+
     def is_worth_a_job(self, left: int | None, item: object, answering: float = 0.0) -> bool:
         """Return whether the `left` remaining items are worth a job.
 
-        For an input of unknown length, assume that as much work remains as has been done. `answering` is how much
-        longer an item must take because its result has to pass through a library.
+        `answering` is how much longer an item must take because its result has to pass through a library.
         """
         if self._costs.is_to_keep and (left or 0) <= _MOST_UNTRIED:
             return True
@@ -221,7 +225,7 @@ class WarmUp:
         self._costs.least_item = _least_for(item, self._costs.is_stored) + answering
         if self.each < max(self._costs.least_item, self._costs.reading * _LEAST_SHARE):
             return False
-        work = self.seconds if left is None else self.each * left
+        work = self.work(left)
         if self.each < _FINE_ITEM and work < _LEAST_FINE_WORK:
             return False
         if not self.done:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from parallel_magics.backends.checks import reasons
 from parallel_magics.backends.checks.lessons import Lessons, Part
 from parallel_magics.errors import ParallelError, UnsafeLoop
+from parallel_magics.jobs import pools
 from parallel_magics.jobs.run import Setback
 from parallel_magics.loops.analysis import read_ahead
 from parallel_magics.loops.analysis.facts import Facts
@@ -31,11 +32,19 @@ from parallel_magics.loops.runtime.variables import Variables
 from parallel_magics.options import LoopOptions, Options, flags_as_keywords
 from parallel_magics.system import collector
 from parallel_magics.transfer.shared import SharedData
+from parallel_magics.transfer.sizing import takes_longer_to_send
 from parallel_magics.transfer.tracking.changes import Watch
 
 _MOST_PLANS = 4  # a setback leads to a new plan only until this many variables have been moved to the kernel
 _SLOW_ITEM = 0.001  # seconds; the least time for an item at which a loop that was too quick tries workers again
 TOO_QUICK = Setback("its items are too quick to be worth sending", is_about_speed=True)
+LARGE_DATA = Setback(
+    "the variables that it uses would take longer to send than workers could save", is_about_speed=True
+)
+_QUICK_DATA = 0.1  # seconds; data that takes no longer to send is always worth a try
+_SAVED_SHARE = 0.4  # the share of a loop's time that two workers save
+_QUICK_ITEM = 2e-6  # seconds; quicker items are not worth sending, however many they are
+_MANY_ITEMS_EACH = 50  # for each worker
 
 
 class LoopEnding(enum.Enum):
@@ -85,11 +94,13 @@ class Loop:
     check: Callable[[Program, Facts], object] = lambda *_: None
     memo: Memo | None = None  # caches a candidate loop's program from one entry to the next
     item_seconds: float | None = None  # the time that one item takes, if that has been measured
+    work_left: float = 0.0  # the seconds that the remaining items would take in the kernel, if that has been measured
 
     is_early: bool = False  # its run has started before the kernel had finished the first item
     ending: LoopEnding = LoopEnding.NOT_YET
     setback: Setback | None = None  # why the kernel runs its items
     share_above: float = math.inf  # if items take longer than this many seconds, workers are tried again
+    least_work: float = 0.5  # and only if at least this many seconds of work are left
     learnt: dict[str, Setback] = field(default_factory=dict)  # the variables that calls have been found to change
     lessons: Lessons = field(default_factory=Lessons)
     planned: Program | None = None  # the program for the next run
@@ -141,7 +152,7 @@ class Loop:
             if self.memo:
                 self.memo.forget()
         elif setback.is_about_speed and self.setback:  # the kernel has found that the items have become slower
-            self.setback = None
+            self.setback, self.share_above = None, math.inf
         else:
             self.setback = setback
             is_about_size = setback.is_about_speed and not setback.advice and foresight.matches_plain_python(options)
@@ -184,6 +195,9 @@ class Loop:
             program.files_held_open = stale.files_held_open(program.plan, facts)  # these may be other files by now
             return program
         sites.check(self.site, self.variables, options)
+        if self._has_too_much_data(options.job):
+            self.setback = LARGE_DATA
+            return None
         if self.is_explicit and self.hooks.prefers_inner_loop(self, options):
             self.setback = Setback("it leaves the workers to its inner loop")
             return None
@@ -213,6 +227,21 @@ class Loop:
         if self.memo:
             self.memo.keep(program, facts, self.syntax)
         return program
+
+    def _has_too_much_data(self, options: Options) -> bool:
+        """Return whether the loop's variables would take longer to send than workers could save.
+
+        If so, set how much work it takes to ask again. A cell's own loop has no timing at first. It gets one in the
+        kernel, but only if it has so many items that a slow first one would not matter.
+        """
+        has_many = (self.feed.total or 0) >= _MANY_ITEMS_EACH * pools.choose_pool(options).workers
+        if not foresight.matches_plain_python(options) or not (self.work_left or (self.is_explicit and has_many)):
+            return False
+        variables, code = self.variables, programs.plain_code(self.syntax, self.filename)
+        used = Facts(variables.namespace, {}, code, variables.own()).callees.objects
+        if is_large := takes_longer_to_send(used, max(_QUICK_DATA, _SAVED_SHARE * self.work_left), variables.namespace):
+            self.least_work, self.share_above = max(self.least_work, 2 * self.work_left), _QUICK_ITEM
+        return is_large
 
     def _check_iterable(self, options: Options, first: dict[str, Any]) -> None:
         """Raise `UnsafeLoop` if taking items early could change what the loop does, unless an option needs workers."""
@@ -267,6 +296,10 @@ class Loop:
                 return True
             if only_feeds_steps(plan):
                 self.setback = foresight.why_ordered(plan)._replace(advice="", is_about_speed=True)
+                return True
+            is_timed = self.work_left or not self.is_explicit
+            if is_timed and plan.prologue and not (plan.work or plan.cost or plan.makes_calls):
+                self.setback = TOO_QUICK
                 return True
         has_work = plan.work and (plan.makes_calls or not _orders_inner_loop(plan))
         if has_work or (self.is_explicit and not foresight.matches_plain_python(options) and not self.learnt):

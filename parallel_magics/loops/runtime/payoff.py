@@ -17,7 +17,8 @@ _ITERATION_SECONDS = 3e-7  # what a worker's code adds to each iteration, which 
 # Workers cannot repay a run if their part of an item is both under this share of the kernel's, and under the seconds
 # that sending an object costs. That cost does not matter if the kernel's part takes over `_QUICK_ITEM` seconds.
 _LEAST_SHARE, _SENDING_SECONDS, _QUICK_ITEM = 0.25, 1.5e-4, 0.005
-_RANGES_IN_A_ROW, _SECONDS_IN_A_ROW = 3, 0.05  # for how long that must hold, since one statement may be slow once
+# One statement may be slow just once, so that must hold in this many timings in a row, each of these seconds or more.
+_TIMES_IN_A_ROW, _LEAST_TIMED = 3, 0.02
 
 
 class _Reading(NamedTuple):
@@ -43,8 +44,8 @@ class Payoff:
         self._may_discard = may_discard
         self._start: _Reading | None = None
         self._ranges = 0  # how many result ranges have been applied
-        self._previous = self._first, 0.0  # the position and the kernel's seconds after the last range
-        self._lopsided: list[float] = []  # the kernel's seconds for the latest ranges, while it had nearly all the work
+        self._previous = self._first, 0.0  # the position and the kernel's seconds at the last timing
+        self._lopsided = 0  # how many timings in a row have found that the kernel has nearly all the work
         self.item_seconds = 0.0  # the estimated time of one item in plain Python
 
     @property
@@ -102,10 +103,12 @@ class Payoff:
         The clock cannot show the loss of such a run, since the kernel's own statements are slowed by it too.
         """
         position, (before, earlier) = self._run.ledger.position, self._previous
-        self._previous, seconds = (position, kernel_seconds), kernel_seconds - earlier
+        if (seconds := kernel_seconds - earlier) < _LEAST_TIMED:
+            return False
+        self._previous = position, kernel_seconds
         each = seconds / max(1, position - before)
         if each < _QUICK_ITEM and each_in_workers < min(_SENDING_SECONDS, _LEAST_SHARE * each):
-            self._lopsided.append(seconds)
+            self._lopsided += 1
         else:
-            self._lopsided.clear()
-        return len(self._lopsided) >= _RANGES_IN_A_ROW and sum(self._lopsided[1:]) > _SECONDS_IN_A_ROW
+            self._lopsided = 0
+        return self._lopsided >= _TIMES_IN_A_ROW

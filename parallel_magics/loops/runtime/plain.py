@@ -30,7 +30,6 @@ from parallel_magics.pool import interrupts
 _STRETCH_SECONDS = 0.005
 _FRESH_STRETCH_SECONDS = 0.0005  # a batch keeps its items alive, and an iterator's items may be large
 _LONGEST_STRETCH = 32_768
-_WORTH_A_TRY = 0.5  # seconds of remaining work for which workers are tried again
 _SLOWER = Setback("its items have become slow enough for workers", is_about_speed=True)
 
 
@@ -225,8 +224,8 @@ class PlainLoop(KernelRun):
             self._enter_stretch(stretch.has_met_end())
             slow_seconds = slow_seconds + each * count if each > loop.share_above else 0.0
             left = slow_seconds if self.feed.total is None else each * (self.feed.total - self.feed.taken)
-            if slow_seconds > max(0.05, 1.5 * each) and left > max(_WORTH_A_TRY, 1.5 * each):
-                loop.item_seconds = each
+            if slow_seconds > max(0.05, 1.5 * each) and left > max(loop.least_work, 1.5 * each):
+                loop.item_seconds, loop.work_left = each, left
                 self.wind_down(_SLOWER)
             self.attend()
             count = max(1, min(4 * count, _LONGEST_STRETCH, int(target / (each + 1e-9))))

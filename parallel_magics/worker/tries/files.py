@@ -45,8 +45,8 @@ def _may_exist(caller: FrameType) -> bool:
 class ItemAccesses:
     """The `Listener` for one job's items. Reports each access to the kernel, and logs how to undo changes."""
 
-    def __init__(self, checks: Checks, item_actions: Actions, on_wait: Callable[[float], object]) -> None:
-        self._checks, self._actions, self._on_wait = checks, item_actions, on_wait
+    def __init__(self, checks: Checks, item_actions: Actions, on_overhead: Callable[[float], object]) -> None:
+        self._checks, self._actions, self._on_overhead = checks, item_actions, on_overhead
         self._log = UndoLog(checks.folder) if checks.folder else None
         self.running: Any = [0]  # holds the number of the running item
         self._item, self._seen = -1, set[object]()
@@ -70,6 +70,12 @@ class ItemAccesses:
         return is_new
 
     def on_path(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
+        """Handle one use of a path, and count the time that this takes, which plain Python would not spend."""
+        started = time.perf_counter()
+        self._track(path, use, caller, opens)
+        self._on_overhead(time.perf_counter() - started)
+
+    def _track(self, path: str, use: Use, caller: FrameType, opens: bool) -> None:
         """Report a read or prepare for a change, after waiting for the item's turn if the path is shared."""
         is_read, shared = use < Use.REPLACE, self._checks.shared_paths
         # A change also affects items that list the file's folder.
@@ -127,13 +133,11 @@ class ItemAccesses:
     def _wait_for_turn(self, unless_folder: str = "") -> None:
         """Wait until the kernel has applied all items before the running one, or one has made `unless_folder`."""
         assert self._checks.folder is not None
-        started = time.perf_counter()
         while not os.path.isdir(unless_folder):
             with suppress(OSError), io.FileIO(os.path.join(self._checks.folder, TURN)) as file:
                 if int.from_bytes(file.read(8), "little") >= self.running[0]:
                     break
             time.sleep(_NAP)
-        self._on_wait(time.perf_counter() - started)
 
     def on_variable(self, name: str, is_set: bool, by_user: bool) -> None:
         """Report an item's first read of an environment variable, or note for `end_block` that the user set one."""
