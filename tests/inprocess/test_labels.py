@@ -12,6 +12,11 @@ def picture(kind="JPEG"):
     tags[271], tags.get_ifd(0x8769)[36867] = "maker", "2020"
     Image.new("RGB", (8, 8)).save(file := io.BytesIO(), kind, exif=tags.tobytes())
     return Image.open(file)
+def with_a_thumbnail():
+    import struct
+    tags = b"Exif\\0\\0II*\\0" + struct.pack("<LHL HHHLLL", 8, 0, 14, 1, 259, 3, 1, 6, 0)
+    Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "JPEG", exif=tags)
+    return Image.open(file)
 def decoded(image): return image.load() and image
 def frame(): return pd.DataFrame({"a": [1, 2]})
 def tensor():
@@ -123,6 +128,7 @@ def test_reading_is_no_change(notebook, name, job):
         ("decoded(picture())", "it.getexif()[271] = 'other'", TAGS),
         ("decoded(picture('TIFF'))", "it.getexif()[271] = 'other'", TAGS),
         ("Image.new('L', (2, 2))", "it.getexif()[271] = 'other'", TAGS),
+        ("with_a_thumbnail()", "it.getexif()[271] = 'other'", "it.getexif().get_ifd(-1)[259]"),
     ],
 )
 def test_a_worker_sees_what_the_kernel_has_changed(notebook, make, change, use):

@@ -79,7 +79,10 @@ def _tags_to_send(image: Any) -> dict[str, Any]:
     if (tags := vars(image).get("_exif")) is None:
         return {}
     file = tags.fp if isinstance(getattr(tags, "fp", None), io.BytesIO) else None
-    vars(copy := type(tags)()).update(vars(tags), _data=dict(tags), _info=None, fp=file)
+    vars(copy := type(tags)()).update(vars(tags), _data=dict(tags), fp=file)
+    if tags._info is not None:  # its tags are in `_data` now, but Pillow needs it to read the other groups of tags
+        copy._info = type(tags._info)(tags.head)
+        copy._info.next = tags._info.next
     return {"_exif": call(pickle.loads, pickle.dumps(copy, 5))}
 
 
