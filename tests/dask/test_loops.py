@@ -6,6 +6,7 @@ import pytest
 from tests.inprocess import test_hidden_changes as hidden
 from tests.inprocess.test_keeping import LOOPS, NOTING, ran
 from tests.inprocess.test_loops import (
+    IN_TURNS,
     PARALLEL,
     compare,
     test_a_death_keeps_earlier_iterations,
@@ -26,7 +27,6 @@ CROSSING = [
     "items change themselves",
     "items that share a constant",
     "a frame's own slots",
-    "a slot that an earlier item writes",
     "an exception is raised at its own place",
     "functions made in the body",
     "a generator that reuses its buffer",
@@ -38,6 +38,10 @@ CROSSING = [
 @pytest.mark.parametrize("name", CROSSING)
 def test_the_serial_answer_with_the_work_in_workers(kernel, name):
     assert not compare(kernel, PARALLEL[name])
+
+
+def test_a_worker_gets_the_slot_that_an_earlier_item_has_written(kernel):
+    assert not compare(kernel, IN_TURNS["a slot that an earlier item writes"], "--timeout 60")
 
 
 def test_a_kept_loop_runs_once(kernel, tmp_path, monkeypatch):

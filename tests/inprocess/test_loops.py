@@ -143,17 +143,6 @@ PARALLEL = {
             frame.at[row.Index, "z"] = slow(row.y)
         frame
     """,
-    "a frame that is addressed in several ways": """
-        for i in range(len(frame)):
-            j = 5 - i
-            frame.loc[i, "v"] = slow(frame["x"][i]) + slow(frame.x[j]) + slow(frame["x"].iloc[-1])
-        for i in range(1, len(frame)):
-            frame.at[i, "y"] = slow(frame["y"][i - 1] + frame.iloc[i]["v"]) + slow(frame.iat[i - 1, 1])
-        frame.index = frame.index[::-1]
-        for i in range(len(frame)):
-            frame.loc[i, "x"] = slow(frame.x.iloc[i]) + 1
-        frame
-    """,
     "objects in a frame's rows": """
         frame["log"], frame["agent"] = [[] for _ in range(6)], agents
         for i, row in frame.iterrows():
@@ -180,12 +169,6 @@ PARALLEL = {
         for i in range(6):
             grown.loc[i + 6, "y"] = slow(len(repr(grown.loc[i, "x"])))
         numbers, grown
-    """,
-    "a slot that an earlier item writes": """
-        cells = [1] * 8
-        for i in range(1, 8):
-            cells[i] = slow(cells[i - 1]) + cells[-1]
-        cells
     """,
     "slots that hold one object": """
         cells = [[1]] * 4
@@ -489,6 +472,26 @@ ORDERED = {
         out
     """,
 }
+# Each iteration needs the element that the last one wrote.
+IN_TURNS = {
+    "a frame that is addressed in several ways": """
+        for i in range(len(frame)):
+            j = 5 - i
+            frame.loc[i, "v"] = slow(frame["x"][i]) + slow(frame.x[j]) + slow(frame["x"].iloc[-1])
+        for i in range(1, len(frame)):
+            frame.at[i, "y"] = slow(frame["y"][i - 1] + frame.iloc[i]["v"]) + slow(frame.iat[i - 1, 1])
+        frame.index = frame.index[::-1]
+        for i in range(len(frame)):
+            frame.loc[i, "x"] = slow(frame.x.iloc[i]) + 1
+        frame
+    """,
+    "a slot that an earlier item writes": """
+        cells = [1] * 8
+        for i in range(1, 8):
+            cells[i] = slow(cells[i - 1]) + cells[-1]
+        cells
+    """,
+}
 
 
 def compare(notebook, cell, options=""):
@@ -510,6 +513,12 @@ def test_the_serial_answer_with_the_work_in_workers(notebook, name):
 @pytest.mark.parametrize("name", ORDERED)
 def test_the_serial_answer_where_order_matters(notebook, name):
     assert compare(notebook, ORDERED[name])
+
+
+@pytest.mark.parametrize("name", IN_TURNS)
+def test_a_recurrence_uses_workers_only_if_an_option_needs_them(notebook, name):
+    assert not compare(notebook, IN_TURNS[name], "--timeout 60")
+    assert compare(notebook, IN_TURNS[name])
 
 
 def test_break_leaves_the_variables_as_python_does(notebook):

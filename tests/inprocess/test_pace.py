@@ -165,7 +165,7 @@ REASONS = {
     "import re\ndef run(): re.sub('a', lambda _: time.sleep(0.05) or '', 'a' * 10)": "re's `sub` makes the calls",
     "def run(n=0):\n  while (n := n + 1) < 10: time.sleep(0.05)\n  else: pass": "such as `:=`, `while ... else`",
     "def add(): return sum(k for k in range(10**6))\ndef run(): [v for n in range(20) if (v := add())]": "such as `:=`",
-    "def run():\n  for n in range(20_000_000):\n    if n < 0: print(n)": "line 2), in the kernel: its loop's first",
+    "def run():\n  for n in range(80_000_000):\n    if n < 0: print(n)": "line 2), in the kernel: its loop's first",
     "def run():\n  x = 0\n  for n in range(10): x = time.sleep(0.05 + x) or 0": "line 3 must run in order",
     "def run():\n  for row in map(time.sleep, [0.012] * 40): time.sleep(0.001)": "goes to its loop's iterable",
     "def nap(): time.sleep(0.05)\ndef run():\n  for n in range(10): nap(), locals()": "it calls `locals()`",
