@@ -3,12 +3,15 @@
 They assert where items ran, and never how long they took.
 """
 
+import ast
+import time
 from unittest import mock
 
 import pytest
 
 from parallel_magics.jobs.reporting import progress
-from parallel_magics.loops.candidates import cell, head_start
+from parallel_magics.loops.candidates import candidate, cell, head_start
+from parallel_magics.loops.candidates.warm_up import Costs, seconds_to_return
 from parallel_magics.transfer.shared import SharedData
 from tests.support.serial import compare
 
@@ -130,8 +133,16 @@ def test_a_found_loop_whose_values_are_dear_to_send_starts_no_job(notebook):
             rest = grow(n - 1, base) if n else {"": 1}
             return {a + b: base[a] * rest[b] for a in base for b in rest}
     """)
-    notebook.parallel("table = grow(18, {'h': 0.25, 't': 0.75})")
+    with mock.patch.object(candidate, "time", mock.Mock(perf_counter=time.thread_time)):  # other tests share the cores
+        notebook.parallel("table = grow(18, {'h': 0.25, 't': 0.75})")
     notebook.run("assert len(table) == 2**19 and pm.last_job() is before")
+
+
+@pytest.mark.parametrize("result, is_too_dear", [([0.5], False), ({0.5}, True), ({"a": 0.5}, True)])
+def test_values_of_a_microsecond_or_two_repay_sending_only_for_a_list(result, is_too_dear):
+    costs = Costs(ast.parse(""), waits=False)
+    costs.weigh_results(1.5, lambda: seconds_to_return(1_000_000, result))
+    assert costs.has_large_results is is_too_dear
 
 
 def test_a_found_loop_whose_time_goes_to_its_iterable_starts_no_job(notebook):

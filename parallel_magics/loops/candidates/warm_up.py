@@ -40,6 +40,8 @@ _LEAST_SAMPLE = 0.001  # seconds; a shorter timing is not trusted
 # slow too.
 _LONGEST_PAUSE = 0.1
 _VALUE_SECONDS = 5e-7  # the time to bring even the simplest value from a worker into a result
+# The same for a set's member and a dict's entry, which the kernel must still hash and insert itself.
+_MEMBER_SECONDS, _ENTRY_SECONDS = 1e-6, 2e-6
 _TIMES_PICKLING = 4  # a value is tracked, pickled, sent and opened
 _MOST_UNTRIED = 100_000  # the most items that skip the warm-up for `keep`; more are likely quick, and slow to save
 _LONGEST_STRETCH = 1 << 20  # the most items in one batch
@@ -66,12 +68,13 @@ def seconds_to_return(count: int, result: Collection[object] = ()) -> float:
     """Estimate how long workers would take to send back `count` values, such as the last ones in `result`."""
     values = result.values() if isinstance(result, dict) else result if isinstance(result, list) else ()
     sample = list(islice(reversed(values), min(32, -(-count // 8))))
+    least = _ENTRY_SECONDS if isinstance(result, dict) else _MEMBER_SECONDS if type(result) is set else _VALUE_SECONDS
     if all_flat(sample):
-        return count * _VALUE_SECONDS
+        return count * least
     started = time.perf_counter()
     with suppress(Exception):  # the job finds out what is wrong with them
         pickle.dumps(sample, 5, buffer_callback=lambda _: False)
-    return count * (_VALUE_SECONDS + _TIMES_PICKLING * (time.perf_counter() - started) / len(sample))
+    return count * (least + _TIMES_PICKLING * (time.perf_counter() - started) / len(sample))
 
 
 class Costs:
