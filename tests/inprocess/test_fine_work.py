@@ -91,6 +91,10 @@ FORMS = {
         "cube = np.stack([np.arange(24).reshape(4, 6)] * 2, 1)",
         "np.apply_along_axis(lambda part, k: slow(part[k]), 1, cube, 1).transpose(0, 2, 1).reshape(24, 2).tolist()",
     ),
+    "raw rows of a narrow dataframe": (
+        "import pandas as pd\npm.map(lambda _: time.sleep(0.01) or pd.NA, range(4), chunk=1, progress=False)",
+        "pd.DataFrame({'n': range(24), 'm': 0}).apply(lambda row: slow(row[0]), axis=1, raw=True).values.tolist()",
+    ),
     "vectorize": ("each = np.vectorize(slow)", "list(zip(*each(np.arange(24))))"),
     "vectorize with two arrays": (
         "each = np.vectorize(lambda a, b: slow(a + b), otypes=[int, bool])",
@@ -106,6 +110,30 @@ def test_it_is_shared(notebook, name):
     notebook.run(f"{setup}\nreal = np.vectorize.__call__")
     assert notebook.parallel(f"got = {value}").stderr == ""
     notebook.run("assert shared(got) and real is np.vectorize.__call__, got")
+
+
+LATE = {
+    "a loop": "np.array([late(n) for n in range(2 * N)])",
+    "Series.apply": "pd.Series(range(2 * N)).apply(late)",
+    "DataFrame.map": "pd.DataFrame({'n': range(2 * N)}).map(late).n",
+    "vectorize": "np.vectorize(late)(np.arange(2 * N))",
+    "apply_along_axis": "np.apply_along_axis(lambda row: late(row[0]), 1, np.arange(2 * N)[:, None])",
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_items_that_grow_slow_after_many_quick_ones_go_to_workers(notebook, name):
+    """An item in a worker gives its negative."""
+    notebook.run(f"import pandas as pd\n{WARM_UP.format('pd').strip()}")
+    notebook.run("""
+        N, KERNEL = 40_000, os.getpid()
+        def late(n):
+            if n < N: return int(n) + 0 * sum(range(40))
+            sum(range(4000))
+            return int(n) if os.getpid() == KERNEL else -int(n)
+    """)
+    assert notebook.parallel(f"got = list({LATE[name]})").stderr == ""
+    notebook.run("assert list(map(abs, got)) == list(range(2 * N)) and min(got) < 0")
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ from parallel_magics.transfer.names import names_in
 from parallel_magics.transfer.origin import code_of, is_users
 
 _MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that a second pass of pandas takes the same path
+_FEWEST_TIMED = 256  # calls that are timed in a row, however quick they are
 _TIMED_THROUGHOUT = 8e-6  # seconds of a call that is worth timing every time; timing adds a twentieth
+_LEAST_COUNTED = 4e-7  # seconds of a call that is worth counting every time, for the same reason
 _ANSWERING = 1.5e-6  # the further seconds that a call must take, to repay collecting its argument and answering it
 _OWN_KEYWORDS = ("func", "arg")  # the keywords by which pandas takes the user's function
 
@@ -43,6 +45,10 @@ class Sharer(Protocol):
 
     costs: Costs
     why: Setback | None
+
+    @property
+    def reminders(self) -> set[Callable[[], object]]:
+        """The functions that the sampler's thread will call once, at its next sample."""
 
     @property
     def is_alone(self) -> bool:
@@ -106,7 +112,9 @@ def call(candidate: Sharer, method: Any, frame: FrameType, /, *arguments: Any, *
     axis = keywords.get("axis", next(iter(arguments[1:]), 0))
     owner, name = method.__self__, getattr(method, "__name__", "")
     by_rows = name in ("apply", "inner") and isinstance(owner, dataframe_types()) and owner.ndim == 2
-    calls = Calls(candidate, frame, owner, function, by_rows and axis in (1, "columns") and not keywords.get("raw"))
+    by_rows = by_rows and axis in (1, "columns")
+    calls = Calls(candidate, frame, owner, function, by_rows and not keywords.get("raw"))
+    calls.takes_rows = by_rows
     calls.again = functools.partial(with_function, _without_bar(method))
     try:
         return with_function(method, calls.stand_in)
@@ -204,11 +212,14 @@ class Calls:
         self._warm_up, self._outcomes = WarmUp(candidate.costs), list[Any]()
         # For the series of calls being timed: its length, the total count of calls at its end, and its time so far.
         self._stretch, self._due, self._seconds = 0, 0, 0.0
+        self._earlier = 0  # how many calls came before those in `_outcomes`
+        self._counted: Any = None  # the user's function with a count of its calls, while they are not timed
         self._job: Generator[Any, None, Any] | None = None
         self._answers: Iterator[tuple[Any, object]] = iter(())
         self._first_labels: str | None = None
         # Holds the argument of the latest timed call, for an error's note.
         self.latest: list[Any] = []
+        self.takes_rows = by_rows  # each call gets a row, if only as an array
         self.again: Callable[[Any], Any] = do_nothing  # repeats the library's whole call, with another function
         self.stand_in: functools.partial[Any] = functools.partial(self._timed)
         vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
@@ -219,10 +230,17 @@ class Calls:
 
     def close(self) -> None:
         """Stop the job, if any, and send any later call of the stand-in straight to the user's function."""
+        self._candidate.reminders.discard(self._remind)
         self._pass_to(self._function)
+        self._counted = None
         if self._job:
             self._job.close()
         del self.again
+
+    @property
+    def _done(self) -> int:
+        """How many calls the kernel has run."""
+        return self._earlier + len(self._outcomes)
 
     def _total(self) -> int:
         """Return how many calls the library is expected to make."""
@@ -231,7 +249,7 @@ class Calls:
             return int(owner.ngroups)
         if _is_window(owner):
             return int(owner.obj.size)
-        whole = owner.ndim == 1 or self._by_rows
+        whole = owner.ndim == 1 or self.takes_rows
         return len(owner) if whole else owner.shape[1] if self._is_by_columns else int(owner.size)
 
     def _timed(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
@@ -250,7 +268,7 @@ class Calls:
 
     def _consider_job(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """Decide whether to start a job, go on timing, or stay in the kernel. Return whether the warm-up is over."""
-        warm_up, candidate, done = self._warm_up, self._candidate, len(self._outcomes)
+        warm_up, candidate, done, timed = self._warm_up, self._candidate, self._done, len(self._outcomes)
         if self._stretch:
             candidate.note(warm_up, self._stretch, self._seconds)
         self._is_by_columns = not all_flat([argument]) and hasattr(argument, "shape")
@@ -262,14 +280,41 @@ class Calls:
         if not (is_worth and candidate.has_workers(warm_up, left) and self._start(argument, more, keywords)):
             # Later calls may be slower, so timing goes on for as long as it costs little beside the calls themselves.
             patience = (done + left) * min(1, warm_up.each / _TIMED_THROUGHOUT)
-            is_hopeless = candidate.why or (done > max(256, patience) and warm_up.seconds < done * LEAST_ITEM)
-            if not is_hopeless and (done < max(_MOST_KEPT, patience) or warm_up.is_waiting):
+            least, most = (max(count, patience) for count in (_FEWEST_TIMED, _MOST_KEPT))
+            if self._earlier and warm_up.each < _TIMED_THROUGHOUT:
+                least = most = _FEWEST_TIMED
+            is_hopeless = candidate.why or (timed > least and warm_up.seconds < timed * LEAST_ITEM)
+            if not is_hopeless and (timed < most or warm_up.is_waiting):
                 self._stretch, self._seconds = warm_up.next_stretch(left), 0.0
-                self._due = done + self._stretch
+                self._due = timed + self._stretch
                 return False
-            self._pass_to(self._function)
+            self._stop_timing()
         self.latest, self._outcomes = [], []
         return True
+
+    def _stop_timing(self) -> None:
+        """Let the calls run at full speed, and only count them until the next sample, when they may have grown slow."""
+        self._candidate.costs.has_stopped_timing = is_tiny = self._warm_up.each < _LEAST_COUNTED
+        if is_tiny or self._candidate.why or self._is_transform:  # a second pass of `transform` needs every outcome
+            self._pass_to(self._function)
+            return
+        # A cache of no size keeps nothing, and counts calls several times as fast as a function in Python would.
+        self._earlier, self._counted = self._done, functools.lru_cache(maxsize=0)(self._function)
+        self._pass_to(self._counted)
+        self._candidate.reminders.add(self._remind)
+
+    def _remind(self) -> None:
+        """Have the next call start a new warm-up. The sampler's thread calls this."""
+        self._pass_to(self._time_again)
+
+    def _time_again(self, argument: Any, /, *more: Any, **keywords: Any) -> Any:
+        """Start a new warm-up with this call."""
+        if self._counted is None:  # the reminder came just as the library's call ended
+            return self._function(argument, *more, **keywords)
+        self._earlier += self._counted.cache_info().misses
+        self._warm_up, self._stretch, self._due = WarmUp(self._candidate.costs, self._earlier), 0, 0
+        self._pass_to(self._timed)
+        return self._timed(argument, *more, **keywords)
 
     def _is_probing(self, argument: Any) -> bool:
         """Return whether pandas is still on the first group, which it calls in several ways before it chooses one."""
@@ -289,7 +334,7 @@ class Calls:
 
         Return False if the workers are not ready, so that the warm-up should go on.
         """
-        done, owner, function = len(self._outcomes), self._owner, self._function
+        done, owner, function = self._done, self._owner, self._function
         identities: Iterable[object] = itertools.repeat(None)
         items: range | list[Any] | _Named
         if _writes_through(owner, function):
@@ -314,7 +359,7 @@ class Calls:
 
     def _share(self, function: Any, items: range | list[Any] | _Named, identities: Iterable[object]) -> bool:
         """Start a job over `items`, and answer later calls from it. Return False if the workers are not ready."""
-        done = len(self._outcomes)
+        done = self._done
         feed = LoopFeed(iterator := iter(items), self._frame.f_globals, iterator, done)
         feed.total = done + len(items)
         self._job = self._candidate.share(feed, self._frame, function, self._warm_up)
@@ -327,7 +372,7 @@ class Calls:
 
     def _coming_arguments(self) -> list[Any]:
         """Return the arguments of the remaining calls, by having pandas run again with placeholder results."""
-        outcomes, found = iter(self._outcomes), list[Any]()
+        outcomes, found = itertools.chain(itertools.repeat(None, self._earlier), self._outcomes), list[Any]()
         same_shape = self._is_transform
 
         def record(argument: Any, /, *_: Any, **__: Any) -> Any:

@@ -69,6 +69,7 @@ class CandidateOwner(Hooks, Protocol):
     options: LoopOptions
     sharing: int  # how many jobs of its candidate loops are open
     head_starts: list[HeadStart]  # one for each loop that is at its first item, the outermost first
+    reminders: set[Callable[[], object]]  # the sampler's thread calls each once, at its next sample
 
     def may_share(self) -> bool:
         """Return whether the calling process and thread may start a job."""
@@ -327,6 +328,11 @@ class CandidateLoop(Inert):
     def in_threads(self) -> bool:
         return bool(self.owner.options.job.io)
 
+    @property
+    def reminders(self) -> set[Callable[[], object]]:
+        """The functions that the sampler's thread will call once, at its next sample."""
+        return self.owner.reminders
+
     def _is_eager(self, frame: FrameType) -> bool:
         """Return whether to start a job at once, with no warm-up.
 
@@ -398,7 +404,8 @@ class CandidateLoop(Inert):
                     if (rest := (yield from self.share(feed, frame, function, warm_up, is_inside))) is not None:
                         yield _Stretch(False, rest)
                         return
-            if warm_up.is_hopeless or self.why or (self.costs.has_large_results and warm_up.done > 64):
+            is_too_dear = self.costs.has_large_results and warm_up.done > 64 and warm_up.each >= LEAST_ITEM
+            if warm_up.is_hopeless or self.why or is_too_dear:
                 self.costs.has_stopped_timing = warm_up.is_hopeless
                 yield _Stretch(False, (first,))
                 yield _Stretch(False, items)

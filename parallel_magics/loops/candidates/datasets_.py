@@ -74,7 +74,7 @@ class _Calls(applies.Calls):
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """Offer the remaining rows or batches to workers. Return False if the workers are not ready."""
-        starts = self._starts[len(self._outcomes) :]
+        starts = self._starts[self._done :]
         return self._share(self._rows, starts, starts)
 
     def _answer(self, row: Any, /, *more: Any, **keywords: Any) -> Any:

@@ -67,7 +67,7 @@ class _SliceCalls(applies.Calls):
 
     def _start(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """Offer the remaining slices to workers. Return False if the workers are not ready."""
-        positions = range(len(self._outcomes), self._total())
+        positions = range(self._done, self._total())
         return self._share(Slices(self._function, more, keywords, self._owner), positions, itertools.repeat(None))
 
 
@@ -99,4 +99,4 @@ class _ElementCalls(applies.Calls):
             with suppress(Exception), cpython.ignoring_warnings():
                 self.again(record)
         function = Starred(self._function) if more else self._function
-        return self._share(function, found[len(self._outcomes) :], itertools.repeat(None))
+        return self._share(function, found[self._done :], itertools.repeat(None))

@@ -28,7 +28,9 @@ from parallel_magics.system.pauses import forget_wakings, pause, stretched
 _INTERVAL, _IDLE_TICKS = 0.05, 40  # seconds between samples, and ticks without a cell before the thread sleeps
 _LONGEST, _LONGEST_AT_FIRST_ITEM = 2.0, 0.5  # the most seconds between samples, while the GIL is hard to get
 _SLOW = 0.3  # seconds in the kernel below which a cell needs no explanation
-_UNHOOKED = "its loop is in a class's body, or uses something such as `:=`, `while ... else` or `eval`"
+_UNHOOKED = (
+    "its loop is in a lambda of this cell or a class's body, or uses something such as `:=`, `while ... else` or `eval`"
+)
 
 
 class _Line(NamedTuple):
@@ -146,6 +148,9 @@ class Sampler:
                 self._latest = stack
         self._last = now
         self._search.on_tick()
+        for remind in list(self._search.reminders):
+            self._search.reminders.discard(remind)
+            remind()
         if (row := rows.of_cell()) and (outermost := row.outermost) and not outermost.is_job:
             outermost.show_progress()
         if now - self._started > self._wake_at:

@@ -44,6 +44,7 @@ class Search:
         self.candidates: list[CandidateLoop] = []
         self.on_tick: Callable[[], object] = do_nothing  # the sampler's thread calls this at each sample
         self.head_starts: list[HeadStart] = []
+        self.reminders: set[Callable[[], object]] = set()
         self.thread: int | None = None  # if set, the only thread that may start jobs
         self._follows_calls, self.takes_keywords = follows_calls, not follows_calls
         self.jobs = self.sharing = 0  # how many jobs its candidate loops have run, and how many are open now

@@ -16,7 +16,8 @@ from parallel_magics.transfer.tracking import trees
 from parallel_magics.worker.environment.rng import Generator, GeneratorStates
 
 LEAST_ITEM = 1.5e-6  # seconds; a quicker item takes longer to send than to run
-_TINY_ITEM = 1e-6  # seconds; timing would slow a loop of quicker items noticeably
+_TINY_ITEM = 1e-6  # seconds; quicker items are timed in fewer and longer batches
+_UNTIMED_ITEM = 2.5e-7  # seconds; even long batches would slow a loop of quicker items noticeably
 # Items that are quicker than this gain little each, so it takes this many seconds of work to repay a job.
 _FINE_ITEM, _LEAST_FINE_WORK = 5e-6, 0.7
 _LEAST_OBJECT = 1e-4  # the same for an item that is no number or string
@@ -158,10 +159,10 @@ class WarmUp:
     The items run in growing batches, called stretches. Between those, the loop decides whether to start a job.
     """
 
-    def __init__(self, costs: Costs) -> None:
+    def __init__(self, costs: Costs, done: int = 0) -> None:
         self._costs = costs
-        # The items timed so far, their total time, and the estimated seconds of one item.
-        self.done, self.seconds, self.each = 0, 0.0, costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)
+        self.done, self.seconds = done, 0.0  # the items that the kernel has run, and the time of those that were timed
+        self.each = costs.each or (costs.tried if costs.spent >= _LEAST_WORK else 0.0)  # an item's estimated seconds
         self._stretch = 0  # the number of items in the last batch
         self._earlier = costs.tried, costs.latest  # these estimates as they were before the last batch
         self.is_waiting = False  # the workers are not ready, so the next decision comes soon
@@ -208,7 +209,7 @@ class WarmUp:
     @property
     def is_hopeless(self) -> bool:
         """Whether so many items have been so quick that timing can stop."""
-        return self.done >= 10_000 and self.each < _TINY_ITEM
+        return self.done >= 10_000 and self.each < _UNTIMED_ITEM
 
     def work(self, left: int | None) -> float:
         """Estimate the seconds of `left` more items. If their number is unknown, take the time spent so far."""
