@@ -92,7 +92,7 @@ FORMS = {
         "np.apply_along_axis(lambda part, k: slow(part[k]), 1, cube, 1).transpose(0, 2, 1).reshape(24, 2).tolist()",
     ),
     "raw rows of a narrow dataframe": (
-        "import pandas as pd\npm.map(lambda _: time.sleep(0.01) or pd.NA, range(4), chunk=1, progress=False)",
+        f"import pandas as pd\n{WARM_UP.format('pd').strip()}",
         "pd.DataFrame({'n': range(24), 'm': 0}).apply(lambda row: slow(row[0]), axis=1, raw=True).values.tolist()",
     ),
     "vectorize": ("each = np.vectorize(slow)", "list(zip(*each(np.arange(24))))"),

@@ -35,7 +35,7 @@ from parallel_magics.transfer.origin import code_of, is_users
 _MOST_KEPT = 1 << 14  # calls whose outcomes are kept, so that a second pass of pandas takes the same path
 _FEWEST_TIMED = 256  # calls that are timed in a row, however quick they are
 _TIMED_THROUGHOUT = 8e-6  # seconds of a call that is worth timing every time; timing adds a twentieth
-_LEAST_COUNTED = 4e-7  # seconds of a call that is worth counting every time, for the same reason
+_LEAST_COUNTED = 4e-7  # seconds; even counting quicker calls would slow them noticeably
 _ANSWERING = 1.5e-6  # the further seconds that a call must take, to repay collecting its argument and answering it
 _OWN_KEYWORDS = ("func", "arg")  # the keywords by which pandas takes the user's function
 
@@ -111,10 +111,10 @@ def call(candidate: Sharer, method: Any, frame: FrameType, /, *arguments: Any, *
 
     axis = keywords.get("axis", next(iter(arguments[1:]), 0))
     owner, name = method.__self__, getattr(method, "__name__", "")
-    by_rows = name in ("apply", "inner") and isinstance(owner, dataframe_types()) and owner.ndim == 2
-    by_rows = by_rows and axis in (1, "columns")
-    calls = Calls(candidate, frame, owner, function, by_rows and not keywords.get("raw"))
-    calls.takes_rows = by_rows
+    is_dataframe_apply = name in ("apply", "inner") and isinstance(owner, dataframe_types()) and owner.ndim == 2
+    takes_rows = is_dataframe_apply and axis in (1, "columns")
+    calls = Calls(candidate, frame, owner, function, by_rows=takes_rows and not keywords.get("raw"))
+    calls.takes_rows = takes_rows
     calls.again = functools.partial(with_function, _without_bar(method))
     try:
         return with_function(method, calls.stand_in)
@@ -210,16 +210,17 @@ class Calls:
             by_rows,
         )
         self._warm_up, self._outcomes = WarmUp(candidate.costs), list[Any]()
-        # For the series of calls being timed: its length, the total count of calls at its end, and its time so far.
+        # For the series of calls being timed: its length, the length of `_outcomes` at its end, and its time so far.
         self._stretch, self._due, self._seconds = 0, 0, 0.0
-        self._earlier = 0  # how many calls came before those in `_outcomes`
+        self._earlier_calls = 0  # how many calls ran before the current warm-up, whose own are in `_outcomes`
         self._counted: Any = None  # the user's function with a count of its calls, while they are not timed
         self._job: Generator[Any, None, Any] | None = None
         self._answers: Iterator[tuple[Any, object]] = iter(())
         self._first_labels: str | None = None
         # Holds the argument of the latest timed call, for an error's note.
         self.latest: list[Any] = []
-        self.takes_rows = by_rows  # each call gets a row, if only as an array
+        # Whether there is one call for each row. Unlike `_by_rows`, this also holds under pandas' `raw=True`.
+        self.takes_rows = by_rows
         self.again: Callable[[Any], Any] = do_nothing  # repeats the library's whole call, with another function
         self.stand_in: functools.partial[Any] = functools.partial(self._timed)
         vars(self.stand_in)["__name__"] = getattr(function, "__name__", type(function).__name__)
@@ -240,7 +241,7 @@ class Calls:
     @property
     def _done(self) -> int:
         """How many calls the kernel has run."""
-        return self._earlier + len(self._outcomes)
+        return self._earlier_calls + len(self._outcomes)
 
     def _total(self) -> int:
         """Return how many calls the library is expected to make."""
@@ -268,7 +269,7 @@ class Calls:
 
     def _consider_job(self, argument: Any, more: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """Decide whether to start a job, go on timing, or stay in the kernel. Return whether the warm-up is over."""
-        warm_up, candidate, done, timed = self._warm_up, self._candidate, self._done, len(self._outcomes)
+        warm_up, candidate, done = self._warm_up, self._candidate, self._done
         if self._stretch:
             candidate.note(warm_up, self._stretch, self._seconds)
         self._is_by_columns = not all_flat([argument]) and hasattr(argument, "shape")
@@ -278,19 +279,29 @@ class Calls:
             left, done if self._by_rows else argument, _ANSWERING
         )
         if not (is_worth and candidate.has_workers(warm_up, left) and self._start(argument, more, keywords)):
-            # Later calls may be slower, so timing goes on for as long as it costs little beside the calls themselves.
-            patience = (done + left) * min(1, warm_up.each / _TIMED_THROUGHOUT)
-            least, most = (max(count, patience) for count in (_FEWEST_TIMED, _MOST_KEPT))
-            if self._earlier and warm_up.each < _TIMED_THROUGHOUT:
-                least = most = _FEWEST_TIMED
-            is_hopeless = candidate.why or (timed > least and warm_up.seconds < timed * LEAST_ITEM)
-            if not is_hopeless and (timed < most or warm_up.is_waiting):
+            if self._is_worth_timing(done + left):
                 self._stretch, self._seconds = warm_up.next_stretch(left), 0.0
-                self._due = timed + self._stretch
+                self._due = len(self._outcomes) + self._stretch
                 return False
             self._stop_timing()
         self.latest, self._outcomes = [], []
         return True
+
+    def _is_worth_timing(self, total: int) -> bool:
+        """Return whether to time more of the `total` calls, since later ones may be slow enough for a job.
+
+        The first warm-up goes on for as long as it costs little beside the calls themselves. A later one follows each
+        sample of the cell, so it times only a few calls if they are quick.
+        """
+        warm_up, timed = self._warm_up, len(self._outcomes)
+        if self._earlier_calls and warm_up.each < _TIMED_THROUGHOUT:
+            least = most = float(_FEWEST_TIMED)
+        else:
+            affordable = total * min(1, warm_up.each / _TIMED_THROUGHOUT)
+            least, most = max(_FEWEST_TIMED, affordable), max(_MOST_KEPT, affordable)
+        if self._candidate.why or (timed > least and warm_up.seconds < timed * LEAST_ITEM):
+            return False
+        return timed < most or warm_up.is_waiting
 
     def _stop_timing(self) -> None:
         """Let the calls run at full speed, and only count them until the next sample, when they may have grown slow."""
@@ -299,7 +310,7 @@ class Calls:
             self._pass_to(self._function)
             return
         # A cache of no size keeps nothing, and counts calls several times as fast as a function in Python would.
-        self._earlier, self._counted = self._done, functools.lru_cache(maxsize=0)(self._function)
+        self._earlier_calls, self._counted = self._done, functools.lru_cache(maxsize=0)(self._function)
         self._pass_to(self._counted)
         self._candidate.reminders.add(self._remind)
 
@@ -311,8 +322,8 @@ class Calls:
         """Start a new warm-up with this call."""
         if self._counted is None:  # the reminder came just as the library's call ended
             return self._function(argument, *more, **keywords)
-        self._earlier += self._counted.cache_info().misses
-        self._warm_up, self._stretch, self._due = WarmUp(self._candidate.costs, self._earlier), 0, 0
+        self._earlier_calls += self._counted.cache_info().misses
+        self._warm_up, self._stretch, self._due = WarmUp(self._candidate.costs, self._earlier_calls), 0, 0
         self._pass_to(self._timed)
         return self._timed(argument, *more, **keywords)
 
@@ -372,7 +383,7 @@ class Calls:
 
     def _coming_arguments(self) -> list[Any]:
         """Return the arguments of the remaining calls, by having pandas run again with placeholder results."""
-        outcomes, found = itertools.chain(itertools.repeat(None, self._earlier), self._outcomes), list[Any]()
+        outcomes, found = itertools.chain(itertools.repeat(None, self._earlier_calls), self._outcomes), list[Any]()
         same_shape = self._is_transform
 
         def record(argument: Any, /, *_: Any, **__: Any) -> Any:

@@ -404,8 +404,9 @@ class CandidateLoop(Inert):
                     if (rest := (yield from self.share(feed, frame, function, warm_up, is_inside))) is not None:
                         yield _Stretch(False, rest)
                         return
-            is_too_dear = self.costs.has_large_results and warm_up.done > 64 and warm_up.each >= LEAST_ITEM
-            if warm_up.is_hopeless or self.why or is_too_dear:
+            # Any result is large beside a very quick item, so that is no reason to stop timing: later ones may be slow.
+            is_slow_to_return = self.costs.has_large_results and warm_up.done > 64 and warm_up.each >= LEAST_ITEM
+            if warm_up.is_hopeless or self.why or is_slow_to_return:
                 self.costs.has_stopped_timing = warm_up.is_hopeless
                 yield _Stretch(False, (first,))
                 yield _Stretch(False, items)
